@@ -1,0 +1,18 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_enable_x64", True)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if "BETAJAX_DATA" not in os.environ:
+        pytest.skip("BETAJAX_DATA is not set")
+    return Path(os.environ["BETAJAX_DATA"])
