@@ -1,34 +1,144 @@
 """Ratios of Gamma functions, written around Stirling's remainder so that nothing cancels."""
 
 import math
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-_SHIFT = 10
 _SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_SLOPE_SERIES = tuple(-(2 * k + 1) * coefficient for k, coefficient in enumerate(_SERIES))
 
 
-def _series(z: Array) -> Array:
-    inverse = 1 / z
-    total = jnp.full_like(z, _SERIES[-1])
-    for coefficient in _SERIES[-2::-1]:
-        total = total * inverse * inverse + coefficient
-    return total * inverse
+def _shift(a: Array) -> int:
+    """Return the argument from which Stirling's series is exact in the precision of `a`."""
+    return 10 if jnp.result_type(a) == jnp.float64 else 4
 
 
+def polynomial(coefficients: tuple[float, ...], u: Array) -> Array:
+    """Return Σ coefficients[k]·uᵏ."""
+    total = jnp.full_like(u, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total * u + coefficient
+    return total
+
+
+def _secant(coefficients: tuple[float, ...], u: Array, v: Array) -> Array:
+    """Return (P(u) − P(v)) / (u − v) for the polynomial P, without subtracting."""
+    value = slope = jnp.zeros_like(u)
+    for coefficient in coefficients[:0:-1]:
+        value = value * u + coefficient
+        slope = slope * v + value
+    return slope
+
+
+@jax.custom_jvp
 def stirling_remainder(a: Array) -> Array:
     """Return lgamma(a) − (a − ½)·log a + a − ½·log 2π, which falls like 1/12a."""
-    small = a < _SHIFT
+    shift = _shift(a)
+    small = a < shift
     low = jnp.where(small, a, 1)
-    shifted = low + _SHIFT
-    rising = math.prod((low + step for step in range(2, _SHIFT)), start=low + 1)
-    recurrence = (shifted - 0.5) * jnp.log(shifted) - (low + 0.5) * jnp.log(low) - _SHIFT
-    return _series(jnp.where(small, shifted, a)) + jnp.where(small, recurrence - jnp.log(rising), 0)
+    inverse = 1 / jnp.where(small, a + shift, a)
+    rising = math.prod(((low + k) * inverse for k in range(1, shift)), start=math.exp(shift))
+    recurrence = (low + 0.5) * jnp.log(low * inverse) + jnp.log(rising)
+    return inverse * polynomial(_SERIES, inverse * inverse) - jnp.where(small, recurrence, 0)
+
+
+stirling_remainder.defjvps(lambda tangent, _, a: tangent * stirling_slope(a))
 
 
 def stirling_slope(a: Array) -> Array:
     """Return the derivative of `stirling_remainder`: ψ(a) − log a + 1/2a."""
-    return jax.jvp(stirling_remainder, (a,), (jnp.ones_like(a),))[1]
+    shift = _shift(a)
+    small = a < shift
+    low = jnp.where(small, a, 1)
+    inverse = 1 / jnp.where(small, a + shift, a)
+    harmonic = sum((1 / (low + k) for k in range(1, shift)), start=0.5 / low + 0.5 * inverse)
+    recurrence = harmonic + jnp.log(low * inverse)
+    square = inverse * inverse
+    return square * polynomial(_SLOPE_SERIES, square) - jnp.where(small, recurrence, 0)
+
+
+@jax.custom_jvp
+def log_rising(a: Array, n: Array) -> Array:
+    """Return lgamma(a + n) − lgamma(a) for a > 0 and n ≥ 0.
+
+    Every term carries a factor n, so the result keeps its digits however small n/a is.
+    """
+    shift = _shift(a + n)
+    z = a + shift
+    u, v = 1 / z, 1 / (z + n)
+    share = n * v
+    # Π (1 + n/(a + k)) / (1 + n/z) − 1. Dividing each factor keeps it bounded for large n.
+    excess = share * (shift / a)
+    for k in range(1, shift):
+        excess += (1 + excess) * (share * ((shift - k) / (a + k)))
+    series = polynomial(_SERIES, u * u) + v * (u + v) * _secant(_SERIES, u * u, v * v)
+    stirling = (a - 0.5) * jnp.log1p(n * u) + n * (jnp.log(z + n) - 1) - share * u * series
+    return stirling - jnp.log1p(excess)
+
+
+@partial(log_rising.defjvp, symbolic_zeros=True)
+def _log_rising_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    (a, n), (a_dot, n_dot) = primals, tangents
+    value = log_rising(a, n)
+    tangent = jnp.zeros_like(value)
+    if not isinstance(a_dot, SymbolicZero):
+        tangent += a_dot * digamma_gap(a, n)
+    if not isinstance(n_dot, SymbolicZero):
+        tangent += n_dot * digamma(a + n)
+    return value, tangent
+
+
+def digamma(a: Array) -> Array:
+    """Return ψ(a) for a > 0. It compiles faster than JAX's, which also covers a < 0."""
+    return jnp.log(a) - 0.5 / a + stirling_slope(a)
+
+
+def digamma_gap(a: Array, n: Array) -> Array:
+    """Return ψ(a + n) − ψ(a) for a > 0 and n ≥ 0, to full relative accuracy."""
+    shift = _shift(a + n)
+    z = a + shift
+    u, v = 1 / z, 1 / (z + n)
+    steps = sum(n / (a + k + n) * (1 / (a + k)) for k in range(shift))
+    series = 0.5 - (u + v) * _secant((0, *_SLOPE_SERIES), u * u, v * v)
+    return steps + jnp.log1p(n * u) + n * v * u * series
+
+
+def _parts_and_rests(alpha: Array) -> tuple[Array, Array]:
+    """Return each shape and the sum of the others; an absent part gets 1 and 0."""
+    alpha = jnp.where(alpha == 0, 0, alpha)  # No derivative flows to an absent part.
+    total = alpha.sum(-1, keepdims=True)
+    # Subtracting a dominant shape from the total would leave only rounding error.
+    dominant = alpha > 0.5 * total
+    minor_total = jnp.where(dominant, 0, alpha).sum(-1, keepdims=True)
+    rest = jnp.where(dominant, minor_total, total - alpha)
+    return jnp.where(alpha == 0, 1, alpha), jnp.where(alpha == 0, 0, rest)
+
+
+def mean_logs(alpha: Array) -> Array:
+    """Return ψ(αₚ) − ψ(Σα) over the last axis, and 0 for an absent part (αₚ = 0)."""
+    return -digamma_gap(*_parts_and_rests(alpha))
+
+
+@jax.custom_jvp
+def log_normaliser(alpha: Array) -> Array:
+    """Return Σ lgamma(αₚ) − lgamma(Σα) over the last axis, without the absent parts (αₚ = 0)."""
+    part, rest = _parts_and_rests(alpha)
+    total = part + rest
+    odds = rest / part
+    log_share = jnp.where(jnp.isinf(odds), jnp.log(part) - jnp.log(total), -jnp.log1p(odds))
+
+    def correction(a: Array) -> Array:
+        return HALF_LOG_TWO_PI - 0.5 * jnp.log(a) + stirling_remainder(a)
+
+    terms = jnp.where(alpha == 0, 0, part * log_share + correction(part)).sum(-1)
+    whole = alpha.sum(-1)
+    return jnp.where(whole == 0, 0, terms - correction(whole))
+
+
+log_normaliser.defjvps(lambda tangent, _, alpha: (tangent * mean_logs(alpha)).sum(-1))
