@@ -1,0 +1,57 @@
+"""Transformations of elementwise functions whose loops have a data-dependent length."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+_BLOCK = 1024
+
+
+def forward_differentiated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Take the partial derivatives of an elementwise function in forward mode, to any order.
+
+    Reverse mode then only multiplies by them. It never enters a `while_loop`, which it cannot do,
+    nor the discarded side of a `where`, whose NaN it would spread.
+    """
+    wrapped = jax.custom_jvp(function)
+
+    @partial(wrapped.defjvp, symbolic_zeros=True)
+    def rule(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+        def with_partials(*arguments: Array) -> tuple[Any, Any]:
+            def along(i: int) -> tuple[Any, Any]:
+                def restricted(argument: Array) -> Any:
+                    return function(*arguments[:i], argument, *arguments[i + 1 :])
+
+                return jax.jvp(restricted, (arguments[i],), (jnp.ones_like(arguments[i]),))
+
+            values, partials = zip(*map(along, moving), strict=True)
+            return values[0], partials
+
+        def chain(*partials: Array) -> Any:
+            return sum(slope * tangents[i] for i, slope in zip(moving, partials, strict=True))
+
+        value, partials = forward_differentiated(with_partials)(*primals)
+        return value, jax.tree.map(chain, *partials)
+
+    return wrapped
+
+
+def blockwise(function: Callable[..., Array], *arguments: Array) -> Array:
+    """Apply an elementwise function to one block at a time of arrays of one shape.
+
+    A block stays in the cache through the function's loops, and a slow element holds up only its
+    own block.
+    """
+    shape, size = arguments[0].shape, arguments[0].size
+    if size <= 8 * _BLOCK:
+        return function(*arguments)
+    padding = (0, -size % _BLOCK)
+    blocks = [jnp.pad(array.ravel(), padding, "edge").reshape(-1, _BLOCK) for array in arguments]
+    return jax.lax.map(lambda block: function(*block), blocks).ravel()[:size].reshape(shape)
