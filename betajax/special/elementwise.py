@@ -1,4 +1,4 @@
-"""Transformations of elementwise functions whose loops have a data-dependent length."""
+"""Derivative rules and blocking for elementwise functions."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +12,22 @@ from jax.custom_derivatives import SymbolicZero
 _BLOCK = 1024
 
 
+def define_partials(function: jax.custom_jvp, *partials: Callable[..., Array]) -> None:
+    """Give an elementwise function its partial derivatives, of which only those in use are traced.
+
+    `custom_jvp.defjvps` would evaluate them all, and multiply the unused ones by zero.
+    """
+
+    @partial(function.defjvp, symbolic_zeros=True)
+    def rule(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Any]:
+        terms = (tangents[i] * partials[i](*primals) for i in _moving(tangents))
+        return function(*primals), sum(terms)
+
+
+def _moving(tangents: tuple[Any, ...]) -> list[int]:
+    return [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+
 def forward_differentiated(function: Callable[..., Any]) -> Callable[..., Any]:
     """Take the partial derivatives of an elementwise function in forward mode, to any order.
 
@@ -22,7 +38,7 @@ def forward_differentiated(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @partial(wrapped.defjvp, symbolic_zeros=True)
     def rule(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        moving = _moving(tangents)
 
         def with_partials(*arguments: Array) -> tuple[Any, Any]:
             def along(i: int) -> tuple[Any, Any]:
@@ -32,7 +48,8 @@ def forward_differentiated(function: Callable[..., Any]) -> Callable[..., Any]:
                 return jax.jvp(restricted, (arguments[i],), (jnp.ones_like(arguments[i]),))
 
             values, partials = zip(*map(along, moving), strict=True)
-            return values[0], partials
+            # Or XLA copies the last steps into each consumer, and compiles many more kernels.
+            return jax.lax.optimization_barrier((values[0], partials))
 
         def chain(*partials: Array) -> Any:
             return sum(slope * tangents[i] for i, slope in zip(moving, partials, strict=True))

@@ -1,13 +1,12 @@
 """Ratios of Gamma functions, written around Stirling's remainder so that nothing cancels."""
 
 import math
-from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
+
+from betajax.special.elementwise import define_partials
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
@@ -36,6 +35,14 @@ def _secant(coefficients: tuple[float, ...], u: Array, v: Array) -> Array:
     return slope
 
 
+def _sum_of_inverses(terms: list[Array]) -> Array:
+    """Return Σ 1/term with one division, as XLA may compile a kernel for each."""
+    numerator, denominator = jnp.ones_like(terms[0]), terms[0]
+    for term in terms[1:]:
+        numerator, denominator = numerator * term + denominator, denominator * term
+    return numerator / denominator
+
+
 @jax.custom_jvp
 def stirling_remainder(a: Array) -> Array:
     """Return lgamma(a) − (a − ½)·log a + a − ½·log 2π, which falls like 1/12a."""
@@ -57,8 +64,8 @@ def stirling_slope(a: Array) -> Array:
     small = a < shift
     low = jnp.where(small, a, 1)
     inverse = 1 / jnp.where(small, a + shift, a)
-    harmonic = sum((1 / (low + k) for k in range(1, shift)), start=0.5 / low + 0.5 * inverse)
-    recurrence = harmonic + jnp.log(low * inverse)
+    harmonic = _sum_of_inverses([2 * low, *(low + k for k in range(1, shift))])
+    recurrence = harmonic + 0.5 * inverse + jnp.log(low * inverse)
     square = inverse * inverse
     return square * polynomial(_SLOPE_SERIES, square) - jnp.where(small, recurrence, 0)
 
@@ -74,24 +81,13 @@ def log_rising(a: Array, n: Array) -> Array:
     u, v = 1 / z, 1 / (z + n)
     share = n * v
     # Π (1 + n/(a + k)) / (1 + n/z) − 1. Dividing each factor keeps it bounded for large n.
-    excess = share * (shift / a)
-    for k in range(1, shift):
-        excess += (1 + excess) * (share * ((shift - k) / (a + k)))
+    excess, product = jnp.zeros_like(v), jnp.ones_like(u)
+    for k in range(shift):
+        factor, extra = (a + k) * u, (shift - k) * share * u
+        excess, product = excess * (factor + extra) + product * extra, product * factor
     series = polynomial(_SERIES, u * u) + v * (u + v) * _secant(_SERIES, u * u, v * v)
     stirling = (a - 0.5) * jnp.log1p(n * u) + n * (jnp.log(z + n) - 1) - share * u * series
-    return stirling - jnp.log1p(excess)
-
-
-@partial(log_rising.defjvp, symbolic_zeros=True)
-def _log_rising_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-    (a, n), (a_dot, n_dot) = primals, tangents
-    value = log_rising(a, n)
-    tangent = jnp.zeros_like(value)
-    if not isinstance(a_dot, SymbolicZero):
-        tangent += a_dot * digamma_gap(a, n)
-    if not isinstance(n_dot, SymbolicZero):
-        tangent += n_dot * digamma(a + n)
-    return value, tangent
+    return stirling - jnp.log1p(excess / product)
 
 
 def digamma(a: Array) -> Array:
@@ -104,9 +100,12 @@ def digamma_gap(a: Array, n: Array) -> Array:
     shift = _shift(a + n)
     z = a + shift
     u, v = 1 / z, 1 / (z + n)
-    steps = sum(n / (a + k + n) * (1 / (a + k)) for k in range(shift))
+    steps = _sum_of_inverses([(a + k) * u * ((a + k + n) * v) for k in range(1, shift)])
     series = 0.5 - (u + v) * _secant((0, *_SLOPE_SERIES), u * u, v * v)
-    return steps + jnp.log1p(n * u) + n * v * u * series
+    return n / (a + n) * (1 / a) + jnp.log1p(n * u) + n * v * u * (steps + series)
+
+
+define_partials(log_rising, digamma_gap, lambda a, n: digamma(a + n))
 
 
 def _parts_and_rests(alpha: Array) -> tuple[Array, Array]:

@@ -1,4 +1,7 @@
-"""The regularised incomplete Beta function Iₓ(a, b) and its logarithm."""
+"""The regularised incomplete Beta function Iₓ(a, b) and its logarithm.
+
+Throughout, y = 1 − x and `gap` is the `shortfall` a·y − b·x.
+"""
 
 import math
 
@@ -8,78 +11,98 @@ from jax import Array
 
 from betajax.special.arguments import Numbers, as_floats
 from betajax.special.elementwise import blockwise, forward_differentiated
-from betajax.special.gamma import HALF_LOG_TWO_PI, log_rising
+from betajax.special.gamma import log_rising, polynomial
 from betajax.special.kernel import log_kernel, shortfall
 
 _SMALL_SHAPE = 0.25
-_MAX_TERMS = 1000
+_MAX_TERMS = 1200
+# Taylor series in z² of exp(−z²/2) and of its integral over z, for |z| ≤ 1.
+_BELL = tuple((-0.5) ** k / math.factorial(k) for k in range(12))
+_BELL_INTEGRAL = tuple(coefficient / (2 * k + 1) for k, coefficient in enumerate(_BELL))
 
 
 def _terms_needed(a: Array, b: Array, x: Array, y: Array, gap: Array) -> Array:
+    """Return an upper bound on the terms that `_expansion` takes to reach rounding error.
+
+    The forms are the asymptotic rates of convergence near the mean, in a Gaussian tail and near
+    x = 1. The constants were fitted to observed counts.
+    """
     digits = -math.log(jnp.finfo(x.dtype).eps)
-    variance = (a + b) * x * y
-    centre = 1 / (1 / jnp.cbrt(digits**2 * variance) + 1.5 * (gap + 1) ** 2 / variance / digits**2)
-    edge = x / (4 * jnp.sqrt(y) / digits + 12 * (a + b) * y / digits**2)
+    spread = digits**2 * (a + b) * x * y
+    centre = 1 / (jnp.exp(jnp.log(spread) / -3) + 1.5 * (gap + 1) ** 2 / spread)
+    edge = digits * x / (4 * jnp.sqrt(y) + 12 / digits * (a + b) * y)
     series = digits * (0.2 + 2.4 * x + 0.4 * b * x)
     return jnp.where(a < _SMALL_SHAPE, series, digits / 6 + centre + edge)
 
 
-def _log_tail(a: Array, b: Array, x: Array, y: Array, gap: Array, wanted: Array) -> Array:
+def _expansion(a: Array, b: Array, x: Array, y: Array, gap: Array, wanted: Array) -> Array:
+    """Sum the continued fraction, or for small a the power series, from its last term back.
+
+    Going backwards is stable and carries one array, so a term compiles to a single kernel. With
+    r the result, Iₓ is xᵃ/(a·B(a, b)) times
+
+    - fraction (DiDonato and Morris's form): yᵇ·(a + 1) / (gap + 1 + (a + b)·x·r);
+    - series: 1 + a·r, where r = Σₘ (1 − b)ₘ·xᵐ / (m!·(a + m)) from m = 1.
+    """
     small = a < _SMALL_SHAPE
+    scale = 1 / (a + 1)  # Keeps products of three shapes within float32.
 
     def add_term(state: tuple[Array, Array]) -> tuple[Array, Array]:
         m, rest = state
-        numerator = m * (b - m) * x / (a + (2 * m - 1))
+        below, middle, above = ((a + k) * scale for k in (2 * m - 1, m, 2 * m + 1))
+        lead = m * (b - m) * x * scale
         inner = gap + 1 + m * (1 + y) + (a + b + m) * x * rest
-        fraction = numerator / (m + numerator + (a + m) / (a + (2 * m + 1)) * inner)
-        series = (m - b) * x * (1 / m) * (1 / (a + m) + rest)
-        return m - 1, jnp.where(small, series, fraction)
+        denominator = (m * below + lead) * above + below * middle * inner
+        numerator = jnp.where(small, (m - b) * x * (1 + (a + m) * rest), lead * above)
+        return m - 1, numerator / jnp.where(small, m * (a + m), denominator)
 
     terms = jnp.where(wanted, _terms_needed(*jax.lax.stop_gradient((a, b, x, y, gap))), 0)
     depth = jnp.ceil(jnp.fmin(terms, _MAX_TERMS).max(initial=0))
-    _, rest = jax.lax.while_loop(lambda state: state[0] > 0, add_term, (depth, jnp.zeros_like(x)))
-    fraction = log_kernel(a, b, x, y) - jnp.log(a / (a + 1) * (gap + 1 + (a + b) * x * rest))
-    series = (
-        a * jnp.log(x) + log_rising(b, a) - log_rising(jnp.ones_like(a), a) + jnp.log1p(a * rest)
-    )
-    return jnp.where(small, series, fraction)
+    return jax.lax.while_loop(lambda state: state[0] > 0, add_term, (depth, jnp.zeros_like(x)))[1]
 
 
 def _edgeworth(a: Array, b: Array, gap: Array) -> Array:
     """Return Iₓ(a, b) within a standard deviation of the mean, for large shapes."""
-    total = a + b
+    inverse_total = 1 / (a + b)
     scale = jnp.sqrt(1 / a + 1 / b)
-    z = -gap * scale * jnp.sqrt(1 + 1 / total)
-    skew = 2 * (b - a) / (total + 2) * scale
-    kurtosis = 1.5 * skew**2 - 6 / total
+    z = -gap * scale * (1 + 0.5 * inverse_total)
+    skew = 2 * (b - a) * inverse_total * scale
+    kurtosis = 1.5 * skew**2 - 6 * inverse_total
     square = z * z
     second_order = kurtosis / 24 * (square - 3) + skew**2 / 72 * (square * (square - 10) + 15)
-    correction = skew / 6 * (square - 1) + z * second_order
-    normal = 0.5 + 0.5 * jax.lax.erf(z * math.sqrt(0.5))
-    return normal - jnp.exp(-0.5 * square - HALF_LOG_TWO_PI) * correction
+    correction = polynomial(_BELL, square) * (skew / 6 * (square - 1) + z * second_order)
+    return 0.5 + (z * polynomial(_BELL_INTEGRAL, square) - correction) / math.sqrt(2 * math.pi)
+
+
+@forward_differentiated
+def _log_tail(a: Array, b: Array, x: Array, y: Array, complement: Array) -> Array:
+    """Return log Iₓ(a, b), or log(1 − Iₓ) where `complement`, for x ≤ (a + 1)/(a + b + 2)."""
+    gap = shortfall(a, b, x, y)
+    size = 1 / (1 / a + 1 / b)
+    # The fraction slows without bound at the mean of large shapes, where they are nearly normal.
+    normal = (size > (1e6 if x.dtype == jnp.float64 else 2e3)) & (gap * gap < size)
+    valid = in_domain(a, b, x)
+    rest = _expansion(a, b, x, y, gap, valid & (x > 0) & ~normal)
+    fraction = log_kernel(a, b, x, y) - jnp.log(a / (a + 1) * (gap + 1 + (a + b) * x * rest))
+    # Each term here is of order a, so 1 − Iₓ keeps its digits as a goes to 0.
+    log_scale = log_rising(b, a) - log_rising(jnp.ones_like(a), a)
+    series = a * jnp.log(x) + log_scale + jnp.log1p(a * rest)
+    tail = jnp.where(a < _SMALL_SHAPE, series, fraction)
+    tail = jnp.where(normal, jnp.log(_edgeworth(a, b, gap)), jnp.where(x == 0, -jnp.inf, tail))
+    other = jnp.where(tail < -1, jnp.log1p(-jnp.exp(tail)), jnp.log(-jnp.expm1(tail)))
+    return jnp.where(complement, other, tail) * jnp.where(valid & (y >= 0), 1, jnp.nan)
 
 
 def log_cdf(a: Array, b: Array, x: Array, y: Array) -> Array:
-    """Return log Iₓ(a, b) for x inside (0, 1); the smaller of x and y = 1 − x is taken as exact."""
-    gap = shortfall(a, b, x, y)
-    size = 1 / (1 / a + 1 / b)
-    normal = (size > (1e6 if x.dtype == jnp.float64 else 2e3)) & (gap * gap < size)
-    flip = gap < x - y
-    mirrored = (jnp.where(flip, u, v) for u, v in ((b, a), (a, b), (y, x), (x, y), (-gap, gap)))
-    tail = _log_tail(*mirrored, ~normal & (x > 0) & (y > 0) & (size > 0))
-    complement = jnp.where(tail < -1, jnp.log1p(-jnp.exp(tail)), jnp.log(-jnp.expm1(tail)))
-    return jnp.where(normal, jnp.log(_edgeworth(a, b, gap)), jnp.where(flip, complement, tail))
+    """Return log Iₓ(a, b), taking the smaller of x and y as exact."""
+    flip = shortfall(a, b, x, y) < x - y
+    mirrored = (jnp.where(flip, u, v) for u, v in ((b, a), (a, b), (y, x), (x, y)))
+    return _log_tail(*mirrored, flip)
 
 
 def in_domain(a: Array, b: Array, x: Array) -> Array:
     """Return where the shapes are positive and finite and x lies in [0, 1]."""
     return (a > 0) & (b > 0) & jnp.isfinite(a + b) & (x >= 0) & (x <= 1)
-
-
-@forward_differentiated
-def _log_betainc(a: Array, b: Array, x: Array) -> Array:
-    value = jnp.where(x == 0, -jnp.inf, jnp.where(x == 1, 0, log_cdf(a, b, x, 1 - x)))
-    return value * jnp.where(in_domain(a, b, x), 1, jnp.nan)
 
 
 @jax.jit
@@ -98,7 +121,7 @@ def log_betainc(a: Numbers, b: Numbers, x: Numbers) -> Array:
     Array, of the broadcast shape
         −inf at x = 0, and NaN outside the domain.
     """
-    return blockwise(_log_betainc, *as_floats(a, b, x))
+    return blockwise(lambda a, b, x: log_cdf(a, b, x, 1 - x), *as_floats(a, b, x))
 
 
 @jax.jit

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from betajax.special.elementwise import define_partials
 from betajax.special.gamma import HALF_LOG_TWO_PI, polynomial, stirling_remainder, stirling_slope
 
 _ATANH_SERIES = tuple(1 / (2 * k + 3) for k in range(11))
@@ -36,9 +37,13 @@ def shortfall(a: Array, b: Array, x: Array, y: Array) -> Array:
     return jnp.where(x <= y, 1, -1) * (near - rounding * point)
 
 
-@shortfall.defjvp
-def _shortfall_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    return shortfall(*primals), jax.jvp(lambda a, b, x, y: a * y - b * x, primals, tangents)[1]
+define_partials(
+    shortfall,
+    lambda a, b, x, y: y,
+    lambda a, b, x, y: -x,
+    lambda a, b, x, y: -b,
+    lambda a, b, x, y: a,
+)
 
 
 def _log_ratio(a: Array, b: Array, x: Array, gap: Array) -> tuple[Array, Array]:
@@ -65,9 +70,10 @@ def _shape_slope(a: Array, b: Array, x: Array, gap: Array) -> Array:
     return _log_ratio(a, b, x, gap)[0] + b / (a + b) * (0.5 / a) + remainder
 
 
-log_kernel.defjvps(
-    lambda dot, _, a, b, x, y: dot * _shape_slope(a, b, x, shortfall(a, b, x, y)),
-    lambda dot, _, a, b, x, y: dot * _shape_slope(b, a, y, -shortfall(a, b, x, y)),
-    lambda dot, _, a, b, x, y: dot * (a / x),
-    lambda dot, _, a, b, x, y: dot * (b / y),
+define_partials(
+    log_kernel,
+    lambda a, b, x, y: _shape_slope(a, b, x, shortfall(a, b, x, y)),
+    lambda a, b, x, y: _shape_slope(b, a, y, -shortfall(a, b, x, y)),
+    lambda a, b, x, y: a / x,
+    lambda a, b, x, y: b / y,
 )
