@@ -2,5 +2,6 @@
 
 from betajax.special.beta import betaln, multibetaln
 from betajax.special.incomplete import betainc, log_betainc
+from betajax.special.inverse import betaincinv
 
-__all__ = ["betainc", "betaln", "log_betainc", "multibetaln"]
+__all__ = ["betainc", "betaincinv", "betaln", "log_betainc", "multibetaln"]

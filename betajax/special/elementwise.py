@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-_BLOCK = 1024
+_BLOCK = 512
 
 
 def define_partials(function: jax.custom_jvp, *partials: Callable[..., Array]) -> None:
@@ -60,15 +60,22 @@ def forward_differentiated(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def blockwise(function: Callable[..., Array], *arguments: Array) -> Array:
+def blockwise(
+    function: Callable[..., Array], *arguments: Array, slow: Array | None = None
+) -> Array:
     """Apply an elementwise function to one block at a time of arrays of one shape.
 
     A block stays in the cache through the function's loops, and a slow element holds up only its
-    own block.
+    own block. Elements marked as `slow` are first moved together, so that they hold up few.
     """
     shape, size = arguments[0].shape, arguments[0].size
-    if size <= 8 * _BLOCK:
+    if size <= 16 * _BLOCK:
         return function(*arguments)
-    padding = (0, -size % _BLOCK)
-    blocks = [jnp.pad(array.ravel(), padding, "edge").reshape(-1, _BLOCK) for array in arguments]
+    flat = [array.ravel() for array in arguments]
+    if slow is not None:
+        ahead = jnp.cumsum(slow)
+        place = jnp.where(slow.ravel(), size - ahead, jnp.arange(size) - ahead)
+        moved = (jnp.empty_like(array).at[place].set(array) for array in flat)
+        return blockwise(function, *moved)[place].reshape(shape)
+    blocks = [jnp.pad(array, (0, -size % _BLOCK), "edge").reshape(-1, _BLOCK) for array in flat]
     return jax.lax.map(lambda block: function(*block), blocks).ravel()[:size].reshape(shape)

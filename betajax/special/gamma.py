@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from betajax.special.elementwise import define_partials
@@ -88,6 +89,20 @@ def log_rising(a: Array, n: Array) -> Array:
     series = polynomial(_SERIES, u * u) + v * (u + v) * _secant(_SERIES, u * u, v * v)
     stirling = (a - 0.5) * jnp.log1p(n * u) + n * (jnp.log(z + n) - 1) - share * u * series
     return stirling - jnp.log1p(excess / product)
+
+
+def _zeta(k: int, cut: int = 1000) -> float:
+    """Return Riemann's ζ(k), with the Euler–Maclaurin estimate of the tail."""
+    tail = (cut / (k - 1) + 0.5 + k / (12 * cut)) / cut**k
+    return math.fsum(n**-k for n in range(1, cut)) + tail
+
+
+_FACTORIAL_SERIES = (0, -np.euler_gamma, *((-1) ** k * _zeta(k) / k for k in range(2, 27)))
+
+
+def small_log_factorial(a: Array) -> Array:
+    """Return lgamma(1 + a) for |a| ≤ ¼, to full relative accuracy."""
+    return polynomial(_FACTORIAL_SERIES, a)
 
 
 def digamma(a: Array) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 
 from betajax.special.arguments import Numbers, as_floats
 from betajax.special.elementwise import blockwise, forward_differentiated
-from betajax.special.gamma import log_rising, polynomial
+from betajax.special.gamma import log_rising, polynomial, small_log_factorial
 from betajax.special.kernel import log_kernel, shortfall
 
 _SMALL_SHAPE = 0.25
@@ -75,17 +75,20 @@ def _edgeworth(a: Array, b: Array, gap: Array) -> Array:
 
 
 @forward_differentiated
-def _log_tail(a: Array, b: Array, x: Array, y: Array, complement: Array) -> Array:
-    """Return log Iₓ(a, b), or log(1 − Iₓ) where `complement`, for x ≤ (a + 1)/(a + b + 2)."""
+def log_tail(a: Array, b: Array, x: Array, y: Array, complement: Array, wanted: Array) -> Array:
+    """Return log Iₓ(a, b), or log(1 − Iₓ) where `complement`, for x ≤ (a + 1)/(a + b + 2).
+
+    The smaller of x and y is taken as exact. The loop does not wait for elements not `wanted`.
+    """
     gap = shortfall(a, b, x, y)
     size = 1 / (1 / a + 1 / b)
     # The fraction slows without bound at the mean of large shapes, where they are nearly normal.
     normal = (size > (1e6 if x.dtype == jnp.float64 else 2e3)) & (gap * gap < size)
     valid = in_domain(a, b, x)
-    rest = _expansion(a, b, x, y, gap, valid & (x > 0) & ~normal)
+    rest = _expansion(a, b, x, y, gap, wanted & valid & (x > 0) & ~normal)
     fraction = log_kernel(a, b, x, y) - jnp.log(a / (a + 1) * (gap + 1 + (a + b) * x * rest))
     # Each term here is of order a, so 1 − Iₓ keeps its digits as a goes to 0.
-    log_scale = log_rising(b, a) - log_rising(jnp.ones_like(a), a)
+    log_scale = log_rising(b, a) - small_log_factorial(a)
     series = a * jnp.log(x) + log_scale + jnp.log1p(a * rest)
     tail = jnp.where(a < _SMALL_SHAPE, series, fraction)
     tail = jnp.where(normal, jnp.log(_edgeworth(a, b, gap)), jnp.where(x == 0, -jnp.inf, tail))
@@ -93,11 +96,10 @@ def _log_tail(a: Array, b: Array, x: Array, y: Array, complement: Array) -> Arra
     return jnp.where(complement, other, tail) * jnp.where(valid & (y >= 0), 1, jnp.nan)
 
 
-def log_cdf(a: Array, b: Array, x: Array, y: Array) -> Array:
-    """Return log Iₓ(a, b), taking the smaller of x and y as exact."""
+def orient(a: Array, b: Array, x: Array, y: Array) -> tuple[Array, ...]:
+    """Return the arguments of `log_tail` that give log Iₓ(a, b), by Iₓ(a, b) = 1 − I_y(b, a)."""
     flip = shortfall(a, b, x, y) < x - y
-    mirrored = (jnp.where(flip, u, v) for u, v in ((b, a), (a, b), (y, x), (x, y)))
-    return _log_tail(*mirrored, flip)
+    return *(jnp.where(flip, u, v) for u, v in ((b, a), (a, b), (y, x), (x, y))), flip
 
 
 def in_domain(a: Array, b: Array, x: Array) -> Array:
@@ -121,7 +123,7 @@ def log_betainc(a: Numbers, b: Numbers, x: Numbers) -> Array:
     Array, of the broadcast shape
         −inf at x = 0, and NaN outside the domain.
     """
-    return blockwise(lambda a, b, x: log_cdf(a, b, x, 1 - x), *as_floats(a, b, x))
+    return blockwise(lambda a, b, x: log_tail(*orient(a, b, x, 1 - x), True), *as_floats(a, b, x))
 
 
 @jax.jit
