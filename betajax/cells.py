@@ -1,0 +1,253 @@
+"""The cell that a recorded value stands for: rounding steps, edges and ranges."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from betajax.tracing import AnyArray, may_hold, namespace
+
+CLIPPING_ZONE = 1.001e-3
+"""A repeated extreme this close to an edge is taken for the user's own clipping."""
+STEP_ROWS = 4096
+"""Rows that are sorted to find a column's step."""
+GOLDEN = (math.sqrt(5) - 1) / 2
+_CONSTANT_CONCENTRATION = 1e6
+
+
+class Cells(NamedTuple):
+    """What a mixture remembers about how each of its d columns was recorded.
+
+    All but `bounds` are on the unit scale. Pairs hold the lower side, then the upper one.
+
+    Attributes
+    ----------
+    bounds : (d, 2)
+        The range of each column, in the user's units.
+    step : (d,)
+        The rounding step, or 0 for a column without ties.
+    width : (d, 2)
+        The widths of the edge cells.
+    reach : (d, 2)
+        Values this close to an edge count as that edge: `width` where the cell held training
+        values, and 0 elsewhere.
+    constant : (d, 2)
+        Beta shapes that describe a column which never varied and is left out; 0 for the others.
+    """
+
+    bounds: AnyArray
+    step: AnyArray
+    width: AnyArray
+    reach: AnyArray
+    constant: AnyArray
+
+    @property
+    def varies(self) -> AnyArray:
+        """Whether each column takes part in the likelihood."""
+        return self.constant[..., 0] == 0
+
+    @property
+    def low(self) -> AnyArray:
+        """The lower bound of each column."""
+        return self.bounds[..., 0]
+
+    @property
+    def span(self) -> AnyArray:
+        """The length of each column's range."""
+        return self.bounds[..., 1] - self.bounds[..., 0]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What the data may hold. Whatever is off is left out of the compiled program."""
+
+    edges: bool = False
+    gaps: bool = False
+    ties: bool = False
+
+
+class Encoding(NamedTuple):
+    """All that a family needs to turn rows into features and to read them back."""
+
+    cells: Cells
+    traits: Traits
+
+
+def plain_cells(shape: tuple[int, ...], dtype: DTypeLike, bounds: AnyArray = None) -> Cells:
+    """Return the cells of exact values, for columns of shape (..., d)."""
+    xp = namespace(bounds)
+    limits = xp.asarray((0, 1) if bounds is None else bounds, dtype)
+    if limits.shape[-1:] != (2,) or limits.shape[-2:-1] not in [(), (1,), shape[-1:]]:
+        raise ValueError(
+            f"bounds must be one (low, high) pair, or one pair for each of the {shape[-1]} "
+            f"columns; got shape {limits.shape}."
+        )
+    if xp is np and not (np.isfinite(limits).all() and (limits[..., 0] < limits[..., 1]).all()):
+        raise ValueError(f"bounds must be finite with low < high; got {bounds!r}.")
+    zeros = np.zeros((*shape, 2), dtype)
+    return Cells(limits + zeros, zeros[..., 0], zeros, zeros, zeros)
+
+
+def rounding_width(dtype: DTypeLike) -> np.ndarray:
+    """Return the narrowest cells at 0 and at 1 that the dtype can tell from the edge."""
+    info = np.finfo(dtype)
+    return np.array([2 * info.tiny, 4 * info.eps], dtype)
+
+
+def scaling_error(dtype: DTypeLike) -> float:
+    """Return how far rescaling a column with a large offset can move its extremes."""
+    return min(4096 * float(np.finfo(dtype).eps), 1e-5)
+
+
+def edge_widths(cells: Cells) -> Array:
+    """Return the edge cells' widths, (d, 2), never narrower than rounding error."""
+    return jnp.maximum(cells.width, rounding_width(cells.width.dtype))
+
+
+def at_edges(columns: AnyArray, cells: Cells) -> tuple[AnyArray, AnyArray]:
+    """Tell which values of `columns`, (d, N), lie in the lower and in the upper edge cell."""
+    reach = namespace(columns, cells).maximum(cells.reach, rounding_width(columns.dtype))
+    lower = columns <= reach[:, :1]
+    return lower, (1 - columns <= reach[:, 1:]) & ~lower
+
+
+def half_widths(columns: Array, step: Array) -> Array:
+    """Return half the width of each inner value's cell, (d, N), which never crosses an edge."""
+    room, half = jnp.maximum(jnp.minimum(columns, 1 - columns), 0), step[:, None] / 2
+    # A value nearer the edge than half a step is off the grid: it was recorded more finely.
+    return jnp.where(room < 0.99 * half, room / 8, jnp.minimum(half, room))
+
+
+def mean_log_shift(ratio: Array) -> Array:
+    """Return the mean of log(1 + v) for v uniform within ±`ratio`, where |ratio| ≤ 1."""
+    terms = [1 / (2 * k * (2 * k + 1)) for k in range(1, 10)]
+    # The last term stands for the rest of the series, which makes the sum exact at 1.
+    total = jnp.full_like(ratio, 1 - math.log(2) - sum(terms))
+    for term in reversed(terms):
+        total = total * ratio**2 + term
+    return -total * ratio**2
+
+
+def spaced_rows(weights: AnyArray, n: int, phase: AnyArray = 0.5) -> AnyArray:
+    """Pick `n` rows by inverting the cumulative weight, one from each of `n` equal strata."""
+    xp = namespace(weights, phase)
+    cumulative, strata = xp.cumsum(weights), np.arange(n)
+    # Varying the place within a stratum keeps periodic data from aliasing.
+    places = strata.astype(np.float32) + (phase + (strata * GOLDEN % 1).astype(np.float32)) % 1
+    targets = xp.minimum(places / n, 1 - 1e-6) * cumulative[-1]
+    return xp.searchsorted(cumulative, targets, side="right")
+
+
+def measure_cells(
+    x: AnyArray, weights: AnyArray | None, cells: Cells, resolution: AnyArray | None
+) -> Cells:
+    """Fill in the steps, edge cells and constant columns of `x`, (N, d) on the unit scale."""
+    xp = namespace(x, weights, cells, resolution)
+    columns = np.ascontiguousarray(x.T) if xp is np else x.T
+    repeats = None
+    if weights is not None:
+        columns = xp.where(weights > 0, columns, xp.nan)
+        # Only a whole-number weight says that a value was seen more than once.
+        repeats = xp.where(weights == xp.round(weights), weights, 1)
+    step = _find_steps(columns, repeats) if resolution is None else resolution / cells.span
+    lower, upper = (
+        _find_edge(distances, repeats, step, floor)
+        for distances, floor in zip((columns, 1 - columns), rounding_width(x.dtype), strict=True)
+    )
+    extreme, width, reach = (xp.stack(pair, axis=-1) for pair in zip(lower, upper, strict=True))
+
+    lowest, highest = _masked_min(columns), -_masked_min(-columns)
+    varies = highest - lowest > 4 * np.finfo(x.dtype).eps * xp.abs(highest)
+    described = xp.clip(extreme * _CONSTANT_CONCENTRATION, 1e-6, _CONSTANT_CONCENTRATION)
+    described = xp.where((lowest > highest)[:, None], 1, described)
+    constant = xp.where(varies[:, None], 0, described)
+    return Cells(cells.bounds, *(part.astype(x.dtype) for part in (step, width, reach, constant)))
+
+
+def _masked_min(values: AnyArray) -> AnyArray:
+    """Return the least value of each row, ignoring NaN, or inf where there is none."""
+    if namespace(values) is np:
+        return np.fmin.reduce(values, axis=1, initial=np.inf)
+    return jnp.where(jnp.isnan(values), jnp.inf, values).min(axis=1)
+
+
+def _find_edge(
+    distances: AnyArray, repeats: AnyArray | None, step: AnyArray, floor: AnyArray
+) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """Return the least of each column's `distances` to an edge, that cell's width and its reach."""
+    xp = namespace(distances, step)
+
+    def nearest_beyond(limit: AnyArray) -> AnyArray:
+        beyond = xp.where(distances > limit[:, None], distances, 1)
+        return beyond.min(axis=1)
+
+    extreme = xp.clip(_masked_min(distances), 0, 1)
+    held = extreme <= floor
+    if may_hold(~held & (extreme <= CLIPPING_ZONE)):
+        at_extreme = distances == extreme[:, None]
+        count = at_extreme.sum(axis=1) if repeats is None else at_extreme @ repeats
+        held |= (extreme <= CLIPPING_ZONE) & (count >= 2)
+    suspect = ~held & (extreme <= scaling_error(distances.dtype))
+    if may_hold(suspect):
+        held |= suspect & (nearest_beyond(extreme) > 1e6 * extreme)
+    width = xp.maximum(extreme, step) / 2
+    if may_hold(held):
+        inner = xp.maximum(xp.maximum(extreme, floor), 0.99 * step / 2)
+        width = xp.where(held, xp.maximum(extreme + nearest_beyond(inner), step) / 2, width)
+    width = xp.clip(width, floor, 0.5)
+    return extreme, width, xp.where(held, width, 0)
+
+
+def _find_steps(columns: AnyArray, repeats: AnyArray | None) -> AnyArray:
+    """Return the median gap between neighbouring values of each tied column, and 0 for others."""
+    xp = namespace(columns, repeats)
+    d, n = columns.shape
+    if n > STEP_ROWS:
+        if repeats is None:
+            strata = np.arange(STEP_ROWS)
+            rows = ((strata + strata * GOLDEN % 1) * (n / STEP_ROWS)).astype(int)
+            columns = columns[:, np.unique(rows)]
+        else:
+            rows = spaced_rows(repeats, STEP_ROWS)
+            # With fewer rows in use than picks, a row picked twice is still one row.
+            first = xp.diff(rows, prepend=-1) > 0
+            few = repeats.sum() <= STEP_ROWS
+            columns, repeats = columns[:, rows], xp.where(few, first * repeats[rows], 1)
+    if repeats is None:
+        values = xp.sort(columns, axis=1)
+        counts = (values == values).astype(columns.dtype)
+    else:
+        order = xp.argsort(columns, axis=1)
+        values = xp.take_along_axis(columns, order, axis=1)
+        counts = xp.where(values == values, repeats[order], 0)
+
+    gaps = xp.diff(values, axis=1)
+    is_gap = gaps > 4 * np.finfo(columns.dtype).eps * xp.abs(values[:, 1:])
+    distinct = 1 + is_gap.sum(axis=1)
+    tied = (distinct >= 3) & (counts.sum(axis=1) >= 2 * distinct)
+    if columns.shape[1] < 3 or not may_hold(tied):
+        return xp.zeros(d, columns.dtype)
+
+    # Each gap weighs as much as the rarer of the two runs of equal values that it parts.
+    before = xp.cumsum(counts, axis=1)
+    before, after = before[:, :-1], before[:, -1:] - before[:, :-1]
+    left = _run_counts(before, is_gap)
+    right = _run_counts(after[:, ::-1], is_gap[:, ::-1])[:, ::-1]
+    order = xp.argsort(xp.where(is_gap, gaps, xp.inf), axis=1)
+    mass = xp.cumsum(xp.take_along_axis(is_gap * xp.minimum(left, right), order, axis=1), axis=1)
+    median = xp.take_along_axis(order, xp.argmax(2 * mass >= mass[:, -1:], axis=1)[:, None], axis=1)
+    return xp.where(tied, xp.take_along_axis(gaps, median, axis=1)[:, 0], 0)
+
+
+def _run_counts(cumulative: AnyArray, is_gap: AnyArray) -> AnyArray:
+    """Return the count gathered since the previous gap, at each place along the last axis."""
+    xp = namespace(cumulative)
+    at_gaps = xp.where(is_gap, cumulative, 0)
+    latest = np.maximum.accumulate(at_gaps, axis=1) if xp is np else jax.lax.cummax(at_gaps, axis=1)
+    return cumulative - xp.pad(latest[:, :-1], ((0, 0), (1, 0)))

@@ -1,0 +1,246 @@
+"""The E-step and the M-step."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from betajax.blocks import split_rows, sum_blocks
+from betajax.cells import Encoding, Traits
+from betajax.families.base import Prior
+from betajax.mixture import (
+    Mixture,
+    assemble,
+    cast,
+    check_mixture,
+    encoding_of,
+    log_weights,
+    row_weights,
+    take_in,
+)
+from betajax.simplex import normalise
+from betajax.tracing import PyTree
+from betajax.validation import Checked, as_prior
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Statistics:
+    """What an E-step hands to the M-step. Those of two batches add with ``+``.
+
+    Attributes
+    ----------
+    counts : (K,)
+        The expected number of rows in each component.
+    sums : pytree
+        The family's statistics, with K on the first axis of each leaf.
+    log_likelihood : ()
+        The log-likelihood at the mixture that was used. With ties it is the bound that EM raises.
+    constant : ()
+        The part of the expected log-likelihood that no parameter affects.
+    """
+
+    counts: Array
+    sums: PyTree
+    log_likelihood: Array
+    constant: Array
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return jax.tree.map(jnp.add, self, other)
+
+    def __radd__(self, other: int) -> "Statistics":
+        # The built-in `sum` starts from 0.
+        return self if other == 0 else NotImplemented
+
+
+class StepInfo(NamedTuple):
+    """What `em_step` saw before it moved: the `log_likelihood`, (), and the `counts`, (K,)."""
+
+    log_likelihood: Array
+    counts: Array
+
+
+def posterior(joint: Array, weights: Array) -> tuple[Array, Array]:
+    """Return the weighted responsibilities, (K, B), and the rows' log-densities, (B,)."""
+    top = jax.lax.stop_gradient(joint.max(axis=0))
+    scaled = jnp.exp(joint - top)
+    total = scaled.sum(axis=0)
+    return scaled * (weights / total), top + jnp.log(total)
+
+
+def inner_products(sums: PyTree, natural: PyTree) -> Array:
+    """Return ⟨sums, natural⟩ for each component, (K,)."""
+    products = jax.tree.map(lambda s, t: (s * t).reshape(len(s), -1).sum(axis=1), sums, natural)
+    return jax.tree.reduce(jnp.add, products)
+
+
+def expect(
+    mixture: Mixture,
+    encoding: Encoding,
+    blocks: PyTree,
+    read: Callable[[PyTree], tuple[PyTree, Array, Array | float]],
+) -> Statistics:
+    """Make one pass over `blocks`, which `read` turns into features, weights and a total offset.
+
+    By Fisher's identity, the expected statistics are the gradient of the log-likelihood with
+    respect to the natural terms, so they come from pulling the responsibilities back.
+    """
+    family = mixture.family
+    natural = family.natural(mixture.params, encoding.cells)
+    coefficients, to_natural = jax.vjp(lambda terms: family.coefficients(terms, encoding), natural)
+    priors = log_weights(mixture.weights)[:, None]
+
+    def visit(block: PyTree) -> Statistics:
+        features, weights, offset = read(block)
+        densities, pull_back = jax.vjp(lambda c: family.log_densities(c, features), coefficients)
+        chex.assert_shape(densities, (mixture.n_components, len(weights)))
+        members, log_probs = posterior(densities + priors, weights)
+        return Statistics(
+            members.sum(axis=1),
+            pull_back(members)[0],
+            (weights * log_probs).sum() + offset,
+            (members * densities).sum() + offset,
+        )
+
+    total = sum_blocks(visit, blocks)
+    (sums,) = to_natural(total.sums)
+    constant = total.constant - inner_products(sums, natural).sum()
+    return Statistics(total.counts, sums, total.log_likelihood, constant)
+
+
+@jax.jit
+def maximise(mixture: Mixture, stats: Statistics, prior: Prior) -> Mixture:
+    """Return the mixture that maximises the expected log-likelihood plus the log prior."""
+    chex.assert_equal_shape([mixture.weights, stats.counts])
+    weights = normalise(stats.counts + prior.extra_count * (mixture.weights > 0))
+    params = mixture.family.maximise(mixture.params, stats.sums, mixture.cells, prior)
+    return assemble(mixture.family, weights, params, mixture.cells)
+
+
+@jax.jit
+def expect_rows(mixture: Mixture, data: Checked, traits: Traits) -> Statistics:
+    """Make one pass over checked rows, taking their features block by block."""
+    encoding = encoding_of(mixture, traits)
+
+    def read(block: PyTree) -> tuple[PyTree, Array, Array]:
+        x, weights = block
+        features, offset = mixture.family.features(x, encoding)
+        return features, weights, (weights * offset).sum()
+
+    return expect(mixture, encoding, split_rows(data.x, row_weights(data)), read)
+
+
+def e_step(
+    mixture: Mixture, x: ArrayLike, *, sample_weight: ArrayLike | None = None, clean: bool = False
+) -> Statistics:
+    """Return the expected statistics of `x` under `mixture`.
+
+    Parameters
+    ----------
+    mixture : Mixture
+    x : array_like, shape (N, d) or (N,)
+    sample_weight : array_like, shape (N,), optional
+    clean : bool, default False
+        As for `log_prob`.
+
+    Returns
+    -------
+    Statistics
+        Their size does not depend on N, and they add across batches.
+    """
+    return expect_rows(*take_in(mixture, x, sample_weight, clean=clean, ties=True))
+
+
+def m_step(
+    mixture: Mixture,
+    stats: Statistics,
+    *,
+    weight_concentration_prior: float | None = None,
+    shape_prior: tuple[float, float] | None = None,
+) -> Mixture:
+    """Return the mixture that maximises `expected_log_likelihood`.
+
+    The weights are nⱼ/n, and the shapes come from Newton's method, started at those of `mixture`.
+
+    Parameters
+    ----------
+    mixture : Mixture
+    stats : Statistics
+    weight_concentration_prior, shape_prior : optional
+        As for `fit`.
+
+    Returns
+    -------
+    Mixture
+        With the components in the same order.
+    """
+    check_mixture(mixture)
+    dtype = stats.counts.dtype
+    prior = as_prior(weight_concentration_prior, shape_prior, dtype)
+    return maximise(cast(mixture, dtype), stats, prior)
+
+
+def em_step(
+    mixture: Mixture,
+    x: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    weight_concentration_prior: float | None = None,
+    shape_prior: tuple[float, float] | None = None,
+    clean: bool = False,
+) -> tuple[Mixture, StepInfo]:
+    """Apply `e_step`, then `m_step`. The likelihood, or with priors the posterior, never falls.
+
+    Parameters
+    ----------
+    mixture, x, sample_weight, clean
+        As for `e_step`.
+    weight_concentration_prior, shape_prior : optional
+        As for `fit`.
+
+    Returns
+    -------
+    mixture : Mixture
+    info : StepInfo
+        `log_likelihood` and `counts` at the mixture that was passed in.
+    """
+    stats = e_step(mixture, x, sample_weight=sample_weight, clean=clean)
+    updated = m_step(
+        mixture,
+        stats,
+        weight_concentration_prior=weight_concentration_prior,
+        shape_prior=shape_prior,
+    )
+    return updated, StepInfo(stats.log_likelihood, stats.counts)
+
+
+@jax.jit
+def expected_log_likelihood(mixture: Mixture, stats: Statistics) -> Array:
+    """Return the complete-data log-likelihood, averaged over the E-step's responsibilities.
+
+    For the continuous families it is the closed form
+
+        Σⱼ [ nⱼ·log wⱼ + Σₚ aⱼₚ·Sⱼₚ − nⱼ·log B(aⱼ) ] + constant,
+
+    where Sⱼₚ sums log uₚ over component j. For counts it is Minka's lower bound, which touches the
+    expectation at the mixture that gave `stats`.
+
+    Parameters
+    ----------
+    mixture : Mixture
+        The parameters to evaluate. They need not be those that gave `stats`.
+    stats : Statistics
+
+    Returns
+    -------
+    Array, shape ()
+    """
+    mixture = cast(mixture, stats.counts.dtype)
+    natural = mixture.family.natural(mixture.params, mixture.cells)
+    mixing = stats.counts * jnp.where(stats.counts == 0, 0, log_weights(mixture.weights))
+    return (mixing + inner_products(stats.sums, natural)).sum() + stats.constant

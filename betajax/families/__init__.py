@@ -1,0 +1,16 @@
+"""The component distributions. No code outside this package branches on a family."""
+
+from betajax.families.base import Family
+from betajax.families.beta import Beta
+from betajax.families.counts import BetaBinomial, DirichletMultinomial
+from betajax.families.dirichlet import Dirichlet
+from betajax.families.multivariate_beta import MultivariateBeta
+
+__all__ = [
+    "Beta",
+    "BetaBinomial",
+    "Dirichlet",
+    "DirichletMultinomial",
+    "Family",
+    "MultivariateBeta",
+]

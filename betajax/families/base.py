@@ -1,0 +1,171 @@
+"""What the rest of the package asks of a family."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from betajax.cells import Cells, Encoding, Traits
+from betajax.tracing import AnyArray, PyTree
+
+
+class Rule(NamedTuple):
+    """One way in which data can be invalid.
+
+    Attributes
+    ----------
+    broken : (N,) or shaped like the data
+        The rows, or the values, at fault.
+    complaint : str
+        What is wrong and what to do about it. It follows "… holds 3.5, " or "… sums to 3.5, ".
+    """
+
+    broken: AnyArray
+    complaint: str
+
+
+class Prior(NamedTuple):
+    """A log prior: `extra_count`·Σ log w, plus `shape`·log a − `rate`·a for every shape a."""
+
+    extra_count: AnyArray = 0.0
+    shape: AnyArray = 0.0
+    rate: AnyArray = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Family(abc.ABC):
+    """A kind of component distribution: a small, frozen, hashable value.
+
+    `params` hold K components on their first axis. A block of B rows becomes `features` once. Each
+    pass then runs `params → natural → coefficients → log_densities`, and the E-step's statistics
+    are the gradient of the log-likelihood with respect to the `natural` terms.
+    """
+
+    row_rank: ClassVar[int] = 1
+    """The number of axes of one row."""
+    takes_sparse: ClassVar[bool] = False
+    """Whether `pack` takes a SciPy sparse table."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_static(cls)
+
+    # Data
+
+    @abc.abstractmethod
+    def n_columns(self, params: PyTree, batch_rank: int = 0) -> int:
+        """Return the width of the data, or raise `ValueError` if `params` are misshapen."""
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:  # noqa: B027
+        """Raise `ValueError` if the family cannot model data of this shape."""
+
+    @abc.abstractmethod
+    def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
+        """List the ways in which `x`, on the unit scale, can be invalid."""
+
+    def pack(self, x: Any) -> Any:
+        """Return the quickest form of a valid NumPy or SciPy table."""
+        return x
+
+    def find_cells(
+        self, x: AnyArray, weights: AnyArray | None, cells: Cells, resolution: AnyArray | None
+    ) -> Cells:
+        """Return `cells`, completed from the training data."""
+        return cells
+
+    def find_traits(self, x: AnyArray, cells: Cells) -> Traits:
+        """Return what `x` may hold."""
+        return Traits()
+
+    def unclean_rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
+        """List the ways in which `x` can break a promise to hold no edge values and no gaps."""
+        return []
+
+    @abc.abstractmethod
+    def features(self, x: AnyArray, encoding: Encoding) -> tuple[PyTree, Array]:
+        """Return a block's features, and the part of each log-density that has no parameter."""
+
+    # Likelihood
+
+    @abc.abstractmethod
+    def natural(self, params: PyTree, cells: Cells) -> PyTree:
+        """Return the terms in which the expected log-likelihood is linear."""
+
+    def coefficients(self, natural: PyTree, encoding: Encoding) -> PyTree:
+        """Do the work that `log_densities` would otherwise repeat for every block."""
+        return natural
+
+    @abc.abstractmethod
+    def log_densities(self, coefficients: PyTree, features: PyTree) -> Array:
+        """Return the log-density of each row under each component, (K, B), less the offset."""
+
+    def cell_correction(self, params: PyTree, x: AnyArray, encoding: Encoding) -> Array | float:
+        """Return the log of the mean density over each row's cell, less that at its centre."""
+        return 0.0
+
+    # Fitting
+
+    @abc.abstractmethod
+    def maximise(self, params: PyTree, sums: PyTree, cells: Cells, prior: Prior) -> PyTree:
+        """Return parameters that raise ⟨`sums`, `natural`⟩ plus the log prior."""
+
+    @abc.abstractmethod
+    def start(self, features: PyTree, members: Array, weights: Array, encoding: Encoding) -> PyTree:
+        """Return rough parameters for K sets of rows, given as weights `members`, (K, B)."""
+
+    @abc.abstractmethod
+    def embed(self, features: PyTree, weights: Array, encoding: Encoding) -> AnyArray:
+        """Return coordinates, (D, B), in which similar rows are near each other."""
+
+    def position(self, features: PyTree, encoding: Encoding) -> Array | None:
+        """Return each row's place in [0, 1], if neighbours may be replaced by their mean features."""
+        return None
+
+    @abc.abstractmethod
+    def unconstrain(self, params: PyTree) -> PyTree:
+        """Map parameters to coordinates that may take any real value."""
+
+    @abc.abstractmethod
+    def constrain(self, free: PyTree) -> PyTree:
+        """Invert `unconstrain`."""
+
+    def log_prior(self, params: PyTree, cells: Cells, prior: Prior) -> Array:
+        """Return each component's log prior, (K,), up to a constant."""
+        return jnp.zeros_like(self.means(params)[:, 0])
+
+    def collapsed(self, params: PyTree, cells: Cells) -> Array:
+        """Tell which components, (K,), have shrunk to a point."""
+        return jnp.zeros(len(self.means(params)), bool)
+
+    def describe_constants(self, params: PyTree, cells: Cells) -> PyTree:
+        """Give the columns that were left out parameters that reproduce their value."""
+        return params
+
+    # Model selection
+
+    @abc.abstractmethod
+    def n_parameters(self, params: PyTree, cells: Cells) -> AnyArray:
+        """Return the number of free parameters of one component."""
+
+    def curvature(self, params: PyTree, features: PyTree, members: Array) -> PyTree:
+        """Return whatever `parameter_costs` needs from a block. Blocks add up."""
+        return ()
+
+    def parameter_costs(
+        self, params: PyTree, counts: Array, curvature: PyTree, cells: Cells, prior: Prior
+    ) -> tuple[Array, Array]:
+        """Return what each component's parameters add to the message length and to Laplace's."""
+        cost = self.n_parameters(params, cells) * jnp.log1p(counts / 12) / 2
+        return cost, cost
+
+    # Questions
+
+    @abc.abstractmethod
+    def means(self, params: PyTree) -> Array:
+        """Return each component's mean on the unit scale, (K, d)."""
+
+    @abc.abstractmethod
+    def sample(self, key: Array, params: PyTree, total_count: Array | None) -> Array:
+        """Draw one row from each of the components in `params`, on the unit scale."""

@@ -1,0 +1,234 @@
+"""The core of the continuous families: Dirichlet groups after a change of variable u(x).
+
+A log-density is linear in the features of its row, so an E-step is two matrix products. The
+features are log u, then the edge indicators if there are edges, then the indicators of the observed
+groups if there are gaps.
+"""
+
+import abc
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.cells import Cells, Encoding, Traits, at_edges, measure_cells, scaling_error
+from betajax.families.base import Prior, Rule
+from betajax.families.grouped import GroupedFamily
+from betajax.families.shapes import Information, information, is_collapsed, solve_shapes
+from betajax.special import betaln, log_betainc
+from betajax.special.gamma import log_normaliser
+from betajax.tracing import AnyArray, PyTree, is_traced, may_hold, namespace
+
+
+class Natural(NamedTuple):
+    """The shapes, (K, G, P), and −log B of each group, (K, G).
+
+    As statistics, the same fields hold the sums of log u and the rows behind each group.
+    """
+
+    parts: Array
+    groups: Array
+
+
+class Logs(NamedTuple):
+    """A block of B rows after the change of variable.
+
+    Attributes
+    ----------
+    parts : (G, P, B)
+        The mean of log u over each row's cell.
+    offset : (B,)
+        The part of the log-density that has no parameter, on the unit scale.
+    edges : (E, B)
+        How much of each term of `edge_cells` a row takes.
+    observed : (G, B), optional
+        Whether each group is there.
+    """
+
+    parts: Array
+    offset: Array
+    edges: Array
+    observed: Array | None = None
+
+
+class ContinuousFamily(GroupedFamily):
+    """A family of rows in the unit cube that map to Dirichlet groups."""
+
+    @abc.abstractmethod
+    def logs(self, columns: Array, encoding: Encoding) -> Logs:
+        """Change the variables of `columns`, (d, B)."""
+
+    @abc.abstractmethod
+    def edge_cells(self, shapes: Array, cells: Cells) -> tuple[Array, Array]:
+        """Return pairs (a, b), (K, E, 2), and widths c, (E,), of the integrals B_c(a, b) at edges."""
+
+    @abc.abstractmethod
+    def shares(self, parts: Array, edges: Array | None) -> Array:
+        """Recover u, (G, P, B), from the features, with 0 for censored parts."""
+
+    def log_volume(self, cells: Cells, observed: Array | None) -> Array:
+        """Return the log Jacobian of the map from the unit scale to the user's."""
+        log_spans = jnp.where(cells.varies, jnp.log(cells.span), 0)
+        return log_spans.sum() if observed is None else log_spans @ observed
+
+    def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
+        """Refuse values outside the bounds, and NaN."""
+        remedy = "Drop or fill in those rows, or use the Beta family, which leaves gaps out."
+        return [
+            self.range_rule(x, cells),
+            Rule(x != x, f"but {type(self).__name__} cannot handle missing values. {remedy}"),
+        ]
+
+    def range_rule(self, x: AnyArray, cells: Cells) -> Rule:
+        """Refuse values outside the bounds, and suggest bounds that would hold them."""
+        slack = scaling_error(x.dtype)
+        broken = (x < -slack) | (x > 1 + slack)
+        if is_traced(broken) or not broken.any():
+            return Rule(broken, "")
+        if np.isinf(x[broken][0]):
+            return Rule(broken, "which is infinite. Remove it, or replace it by a finite value.")
+        values = (x * cells.span + cells.low)[np.isfinite(x)]
+        low, high = cells.bounds[np.argwhere(broken)[0, 1]]
+        percentages = values.min() >= 0 and 1.5 < values.max() <= 100 and high < 100
+        advice = "bounds=(0, 100) for percentages" if percentages else "bounds=(low, high)"
+        return Rule(
+            broken,
+            f"which is outside [{low:g}, {high:g}]. The data range from {values.min():g} to "
+            f"{values.max():g}. Pass {advice} if the range is known, or rescale the columns, for "
+            "example with sklearn.preprocessing.MinMaxScaler(clip=True).",
+        )
+
+    def unclean_rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
+        """Refuse edge values and gaps."""
+        lower, upper = at_edges(x.T, cells)
+        return [Rule((lower | upper).T | (x != x), "but clean=True rules out edges and gaps.")]
+
+    def find_cells(
+        self, x: AnyArray, weights: AnyArray | None, cells: Cells, resolution: AnyArray | None
+    ) -> Cells:
+        """Find each column's step and edge cells, and the columns that never vary."""
+        return measure_cells(x, weights, cells, resolution)
+
+    def find_traits(self, x: AnyArray, cells: Cells) -> Traits:
+        """Look for edge values, gaps and steps."""
+        if namespace(x, cells) is not np:
+            return Traits(edges=True, gaps=self.paired, ties=True)
+        extremes = np.array([x.min(), x.max()])
+        gaps = bool(np.isnan(extremes).any())
+        # Two scalars rule edges out far more quickly than a look at every value.
+        edges = gaps or np.any(at_edges(np.tile(extremes, (x.shape[1], 1)), cells))
+        edges = edges and np.any(np.logical_or(*at_edges(x.T, cells)))
+        return Traits(edges=bool(edges), gaps=gaps, ties=may_hold(cells.step > 0))
+
+    def features(self, x: Array, encoding: Encoding) -> tuple[Array, Array]:
+        """Return the features, (F, B), and the offsets, (B,)."""
+        cells, traits = encoding
+        logs = self.logs(x.T, encoding)
+        rows = [logs.parts.reshape(-1, len(x))]
+        observed = logs.observed if traits.gaps else None
+        if traits.edges:
+            rows.append(logs.edges.astype(x.dtype))
+        if observed is not None:
+            rows.append(observed.astype(x.dtype))
+        return jnp.concatenate(rows), logs.offset - self.log_volume(cells, observed)
+
+    def _split(
+        self, features: Array, encoding: Encoding
+    ) -> tuple[Array, Array | None, Array | None]:
+        """Undo the stacking in `features`."""
+        n_groups, n_parts = self.parts_in_use(encoding.cells).shape
+        parts, rest = jnp.split(features, [n_groups * n_parts])
+        edges, observed = jnp.split(rest, [len(rest) - n_groups * encoding.traits.gaps])
+        return (
+            parts.reshape(n_groups, n_parts, -1),
+            edges if encoding.traits.edges else None,
+            observed if encoding.traits.gaps else None,
+        )
+
+    def natural(self, params: Array, cells: Cells) -> Natural:
+        """Return the shapes in use and their log normalisers."""
+        shapes = self.used_shapes(params, cells)
+        return Natural(shapes, -log_normaliser(shapes))
+
+    def coefficients(self, natural: Natural, encoding: Encoding) -> tuple[Array, Array]:
+        """Return the matrix, (K, F), and the intercepts, (K,), that act on the features."""
+        columns = [natural.parts.reshape(len(natural.parts), -1)]
+        if encoding.traits.edges:
+            pairs, widths = self.edge_cells(natural.parts, encoding.cells)
+            a, b = jnp.moveaxis(jnp.where(pairs > 0, pairs, 1), -1, 0)
+            # Its gradient is the expected logarithm of a censored value, which EM needs.
+            columns.append(log_betainc(a, b, widths) + betaln(a, b) - jnp.log(widths))
+        if encoding.traits.gaps:
+            return jnp.hstack([*columns, natural.groups]), jnp.zeros_like(natural.groups[:, 0])
+        return jnp.hstack(columns), natural.groups.sum(axis=1)
+
+    def log_densities(self, coefficients: tuple[Array, Array], features: Array) -> Array:
+        """Return the log-densities less the offset, (K, B)."""
+        matrix, intercepts = coefficients
+        return jnp.matmul(matrix, features, precision="highest") + intercepts[:, None]
+
+    def maximise(self, params: Array, sums: Natural, cells: Cells, prior: Prior) -> Array:
+        """Solve for the shapes of every component and group."""
+        # A group without rows keeps its shapes.
+        has_rows = sums.groups > np.finfo(params.dtype).tiny ** 0.25
+        n = jnp.where(has_rows, sums.groups, 1)
+        shapes = jnp.where(has_rows[..., None], self.used_shapes(params, cells), 0)
+        solve = jax.vmap(jax.vmap(solve_shapes))
+        solved = solve(shapes, sums.parts / n[..., None], prior.shape / n, prior.rate / n)
+        return self.ungroup(jnp.where(shapes > 0, solved, self.groups(params)))
+
+    def start(self, features: Array, members: Array, weights: Array, encoding: Encoding) -> Array:
+        """Match the means and the variances of u."""
+        parts, edges, observed = self._split(features, encoding)
+        shares = self.shares(parts, edges) * self.parts_in_use(encoding.cells)[..., None]
+        sets = jnp.vstack([members, weights])
+        if observed is None:
+            counts = sets.sum(axis=1, keepdims=True)
+        else:
+            counts, shares = sets @ observed.T, shares * observed[:, None]
+        powers = jnp.stack([shares, shares**2])
+        first, second = jnp.einsum("kb,mgpb->mkgp", sets, powers, precision="highest")
+        return self.match_moments(counts, first, second)
+
+    def embed(self, features: Array, weights: Array, encoding: Encoding) -> Array:
+        """Return standardised square roots of u, whose spread hardly depends on their mean."""
+        parts, edges, observed = self._split(features, encoding)
+        roots = jnp.sqrt(self.shares(parts, edges)) * self.parts_in_use(encoding.cells)[..., None]
+        points = roots[:, 0] - roots[:, 1] if self.paired else roots[0]
+        seen = jnp.ones_like(points) if observed is None else observed
+        n = jnp.maximum(seen @ weights, np.finfo(points.dtype).tiny)[:, None]
+        centred = seen * (points - (seen * points) @ weights[:, None] / n)
+        return centred * jax.lax.rsqrt(centred**2 @ weights[:, None] / n + 1e-14)
+
+    def position(self, features: Array, encoding: Encoding) -> Array | None:
+        """Order the rows by their logit, if that is all there is to them."""
+        parts, edges, observed = self._split(features, encoding)
+        if parts.shape[:2] != (1, 2):
+            return None
+        logit = parts[0, 0] - parts[0, 1]
+        place = 0.5 + 0.48 * logit / (8 + jnp.abs(logit))
+        if edges is not None:
+            place = jnp.where(edges[0] > 0, 0, jnp.where(edges[1] > 0, 1, place))
+        return place if observed is None else jnp.where(observed[0] > 0, place, 0.01)
+
+    def collapsed(self, params: Array, cells: Cells) -> Array:
+        """Tell which components have a group at the limit of concentration, or no data to fit."""
+        all_constant = (self.parts_in_use(cells).sum(axis=1) < 2).all()
+        return is_collapsed(self.used_shapes(params, cells)).any(axis=1) | all_constant
+
+    def information(
+        self, shapes: Array, counts: Array, curvature: PyTree, ridge: Array
+    ) -> Information:
+        """Return the Fisher information of `counts` rows."""
+        n = counts[:, None]
+        scaled = jnp.pad(ridge * shapes**2 / n[..., None], ((0, 0), (0, 0), (0, 1)))
+        variances, total_variance, slack = information(shapes, scaled)
+        return Information(variances / n[..., None], total_variance / n, slack / n)
+
+
+def refuse_total_count(family: ContinuousFamily, total_count: Array | None) -> None:
+    """Raise `ValueError` if a continuous family is given a number of trials."""
+    if total_count is not None:
+        raise ValueError(f"total_count applies to count families, not to {family}.")

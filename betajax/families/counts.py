@@ -1,0 +1,227 @@
+"""Dirichlet-multinomial and beta-binomial distributions: one likelihood for tables of counts."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.blocks import SparseRows, padded_size
+from betajax.cells import Cells, Encoding
+from betajax.families.base import Prior, Rule
+from betajax.families.grouped import GroupedFamily, log_determinant
+from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE, Information
+from betajax.special.gamma import log_rising
+from betajax.tracing import AnyArray, is_traced
+
+MAX_COUNT = 1e12
+
+
+class Table(NamedTuple):
+    """A block of counts, (G, P, B) or sparse, and their totals, (G, B)."""
+
+    counts: Array | SparseRows
+    totals: Array
+
+    def sum_over_counts(self, shapes: Array) -> Array:
+        """Return Σ log Γ(a + x)/Γ(a) over each row's counts x, (K, B), for shapes (K, G, P)."""
+        if not isinstance(self.counts, SparseRows):
+            return log_rising(shapes[..., None], self.counts).sum(axis=(1, 2))
+        sparse = self.counts
+        terms = log_rising(shapes[:, 0].T[sparse.pair_columns], sparse.pair_values[:, None])
+        return _sum_by_row(terms[sparse.pairs], sparse).T
+
+    def shares(self, power: float) -> AnyArray:
+        """Return a power of each count's share of its total, (G·P, B)."""
+        totals = jnp.maximum(self.totals, 1)
+        if not isinstance(self.counts, SparseRows):
+            return ((self.counts / totals[:, None]) ** power).reshape(-1, totals.shape[1])
+        from jax.experimental.sparse import BCOO  # Slow to import, and rarely needed.
+
+        rows, pairs = self.counts.rows, self.counts.pairs
+        places = jnp.stack([self.counts.pair_columns[pairs], rows], axis=1)
+        values = (self.counts.pair_values[pairs] / totals[0, rows]) ** power
+        return BCOO((values, places), shape=self.counts.shape[::-1])
+
+
+class Terms(NamedTuple):
+    """One value for each shape, (K, G, P), and one for each group's concentration, (K, G)."""
+
+    parts: Array
+    groups: Array
+
+
+def _sum_by_row(entries: Array, sparse: SparseRows) -> Array:
+    return jax.ops.segment_sum(entries, sparse.rows, sparse.shape[0], indices_are_sorted=True)
+
+
+class CountFamily(GroupedFamily):
+    """Multinomial counts whose probabilities are drawn from Dirichlet groups, afresh for each row.
+
+    The log-likelihood is convex in log a and in the concentration A taken apart, so its tangent in
+    those terms is a lower bound (Minka's), and the M-step maximises that bound in closed form.
+    """
+
+    def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
+        """Refuse whatever is not a count."""
+        if not is_traced(cells) and ((cells.low != 0) | (cells.span != 1)).any():
+            raise ValueError(f"bounds do not apply to the counts that {self} models.")
+        other = "Beta" if self.paired else "Dirichlet"
+        return [
+            Rule(x != x, "but counts cannot be missing. Use zeros where nothing was counted."),
+            Rule(x < 0, "but counts cannot be negative."),
+            Rule(x > MAX_COUNT, f"which is above the largest supported count, {MAX_COUNT:g}."),
+            Rule(x != x.round(), f"which is not a whole number. Use {other} for proportions."),
+        ]
+
+    def features(self, x: AnyArray, encoding: Encoding) -> tuple[Table, Array]:
+        """Return the table and the logarithms of the multinomial coefficients."""
+        if isinstance(x, SparseRows):
+            table = Table(x, _sum_by_row(x.pair_values[x.pairs], x)[None])
+        else:
+            counts = jnp.moveaxis(self.groups(x), 0, -1)
+            table = Table(counts, counts.sum(axis=1))
+        ones = jnp.ones((1, *self.parts_in_use(encoding.cells).shape), x.dtype)
+        return table, -self.log_densities(Terms(ones, ones[..., 0]), table)[0]
+
+    def natural(self, params: Array, cells: Cells) -> Terms:
+        """Return log a and −A."""
+        shapes = self.groups(params)
+        return Terms(jnp.log(shapes), -shapes.sum(axis=-1))
+
+    def coefficients(self, natural: Terms, encoding: Encoding) -> Terms:
+        """Return a and A."""
+        return Terms(jnp.exp(natural.parts), -natural.groups)
+
+    def log_densities(self, coefficients: Terms, features: Table) -> Array:
+        """Return the log-probabilities less the multinomial coefficient, (K, B)."""
+        over_totals = log_rising(coefficients.groups[..., None], features.totals).sum(axis=1)
+        return features.sum_over_counts(coefficients.parts) - over_totals
+
+    def maximise(self, params: Array, sums: Terms, cells: Cells, prior: Prior) -> Array:
+        """Maximise Σ (`sums.parts` + shape)·log a − (`sums.groups` + rate)·A."""
+        rate = sums.groups[..., None] + prior.rate
+        has_rows = rate > np.finfo(params.dtype).tiny ** 0.75
+        shapes = (sums.parts + prior.shape) / jnp.where(has_rows, rate, 1)
+        shapes = jnp.where(has_rows, jnp.clip(shapes, MIN_SHAPE, MAX_SHAPE), self.groups(params))
+        return self.ungroup(shapes)
+
+    def start(self, features: Table, members: Array, weights: Array, encoding: Encoding) -> Array:
+        """Match the means and the variances of the shares."""
+        sets = jnp.vstack([members, weights])
+        counts = sets @ (features.totals > 0).T.astype(sets.dtype)
+        first, second = (
+            (features.shares(power) @ sets.T).T.reshape(*counts.shape, -1) for power in (1, 2)
+        )
+        shapes = self.groups(self.match_moments(counts, first, second))
+        # A class that a set has not seen yet must stay possible, or EM could never move its rows.
+        overall = first[-1] / jnp.maximum(counts[-1], 1)[:, None]
+        floor = overall * (shapes.sum(axis=-1) / (1 + counts[:-1]))[..., None]
+        return self.ungroup(jnp.maximum(shapes, floor))
+
+    def embed(self, features: Table, weights: Array, encoding: Encoding) -> AnyArray:
+        """Return the square roots of the shares, in which distances are Hellinger's."""
+        return features.shares(0.5)
+
+    def curvature(self, params: Array, features: Table, members: Array) -> Terms:
+        """Return the log-likelihood's second derivatives in each a and in each A, taken apart."""
+        shapes = self.groups(params)
+        terms = Terms(shapes, shapes.sum(axis=-1))
+        gradient = jax.grad(lambda terms: (members * self.log_densities(terms, features)).sum())
+        return jax.jvp(gradient, (terms,), (jax.tree.map(jnp.ones_like, terms),))[1]
+
+    def information(
+        self, shapes: Array, counts: Array, curvature: Terms, ridge: Array
+    ) -> Information:
+        """Return the observed information."""
+        info = np.finfo(shapes.dtype)
+        variances = 1 / (jnp.maximum(-curvature.parts, 0) + ridge)
+        total = jnp.minimum(
+            1 / jnp.maximum(curvature.groups, info.tiny), variances.sum(-1) / info.eps
+        )
+        # Away from a maximum the information need not be positive; the ridge's share of it is.
+        least = (variances**2 * ridge).sum(axis=-1) / 2
+        return Information(variances, total, jnp.maximum(total - variances.sum(axis=-1), least))
+
+    def statement_cost(
+        self, shapes: Array, counts: Array, curvature: Terms, log_lattice: Array
+    ) -> Array:
+        """Return ½·log |I + F/λ| with λ^P = h²·12^P.
+
+        An unseen class makes |F| zero. With the "1 +" outside the determinant, the whole group
+        would then be stated for free.
+        """
+        ridge = jnp.exp(log_lattice / shapes.shape[-1])[..., None] * jnp.ones_like(shapes)
+        log_ratio = (
+            log_determinant(self.information(shapes, counts, curvature, ridge)) - log_lattice
+        )
+        return jnp.maximum(log_ratio, 0) / 2
+
+    def sample(self, key: Array, params: Array, total_count: Array | None) -> Array:
+        """Draw one row of counts from each of the components in `params`."""
+        if total_count is None:
+            raise ValueError(f"Sampling from {self} needs total_count, the number of trials.")
+        parts_key, counts_key = jax.random.split(key)
+        chances = jnp.exp(self.draw_log_parts(parts_key, params))
+        totals = jnp.asarray(total_count, params.dtype)
+        if self.paired and totals.ndim == 1:
+            totals = totals[:, None]
+        totals = jnp.broadcast_to(totals, params.shape[:-1])
+        return jax.random.multinomial(counts_key, totals, chances, dtype=params.dtype)
+
+
+class DirichletMultinomial(CountFamily):
+    """Rows of d ≥ 2 counts with any totals, such as taxa in samples or words in documents.
+
+    `params` has shape (K, d). The data may be a SciPy sparse table.
+    """
+
+    takes_sparse = True
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Refuse a single column."""
+        if shape[1] < 2:
+            raise ValueError("DirichletMultinomial needs at least 2 columns; got 1 feature(s).")
+
+    def pack(self, x: Any) -> Any:
+        """Keep only the non-zero counts of a table that is mostly zeros."""
+        if isinstance(x, np.ndarray) and np.count_nonzero(x) > x.size / 2:
+            return x
+        if isinstance(x, np.ndarray):
+            rows, columns = np.nonzero(x)
+            values = x[rows, columns]
+        else:
+            rows, columns, values = x.row, x.col, x.data
+        levels, codes = np.unique(values, return_inverse=True)
+        keys, pairs = np.unique(codes * x.shape[1] + columns, return_inverse=True)
+
+        def pad(array: np.ndarray, size: int, fill: int) -> np.ndarray:
+            return np.pad(array, (0, size - len(array)), constant_values=fill)
+
+        # Padding entries point to a padding pair, whose count is 0.
+        n_entries, n_pairs = padded_size(len(rows) + 1), padded_size(len(keys) + 1)
+        return SparseRows(
+            pad(rows.astype(np.int32), n_entries, x.shape[0] - 1),
+            pad(pairs.astype(np.int32), n_entries, n_pairs - 1),
+            pad((keys % x.shape[1]).astype(np.int32), n_pairs, 0),
+            pad(levels[keys // x.shape[1]], n_pairs, 0),
+            x.shape,
+        )
+
+
+class BetaBinomial(CountFamily):
+    """Successes and failures in d independent columns, such as variant and reference reads.
+
+    `x` has shape (N, d, 2), or (N, 2) for one column, and `params` has shape (K, d, 2).
+    """
+
+    paired = True
+    row_rank = 2
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Refuse data that is not in pairs."""
+        if shape[-1] != 2:
+            raise ValueError(
+                f"BetaBinomial needs (successes, failures) on the last axis; got shape {shape}."
+            )

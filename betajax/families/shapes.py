@@ -1,0 +1,116 @@
+"""The one shape solver: maximum likelihood for a Dirichlet distribution from its mean logarithms.
+
+Parts lie on the last axis. A shape of exactly 0 marks a part that is left out.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from betajax.special.gamma import mean_logs, stirling_slope
+
+MIN_SHAPE = 1e-6
+MAX_SHAPE = 1e15
+_MAX_STEPS = 200
+_LAST_STEP = 1e-4
+"""Newton's method squares the error, so a step this small leaves about 1e-8."""
+
+
+class Information(NamedTuple):
+    """A Fisher information of the form diag(1/`variances`) − c·11ᵀ.
+
+    Attributes
+    ----------
+    variances : (..., P)
+        The reciprocals of the diagonal, 0 for parts that are left out.
+    total_variance : (...)
+        1/c.
+    slack : (...)
+        `total_variance` − Σ `variances`, computed without cancellation.
+    """
+
+    variances: Array
+    total_variance: Array
+    slack: Array
+
+
+def least_gap(dtype: DTypeLike) -> float:
+    """Return the least relative spread that mean logarithms in this dtype can resolve."""
+    return max(4 * float(np.finfo(dtype).eps), 1e-11)
+
+
+def information(
+    shapes: Array, ridge: Array | float = 0.0, held: Array | None = None
+) -> Information:
+    """Return one row's information about the shapes, with `ridge`/a² added to its diagonal."""
+    total = shapes.sum(axis=-1, keepdims=True)
+    both = jnp.concatenate([shapes, total], axis=-1)
+    a = jnp.where(both > 0, both, 1)
+    # a²·ψ′(a) = a + excess. Then a − 1/ψ′(a) stays below ½, and their sums do not cancel.
+    excess = 0.5 + a * (a * jax.jvp(stirling_slope, (a,), (jnp.ones_like(a),))[1])
+    excess += jnp.where(jnp.arange(a.shape[-1]) < shapes.shape[-1], ridge, 0)
+    variances, shortfalls = a * (a / (a + excess)), a * (excess / (a + excess))
+    free = shapes > 0 if held is None else (shapes > 0) & ~held
+    slack = jnp.where(free, shortfalls[..., :-1], shapes).sum(axis=-1) - shortfalls[..., -1]
+    return Information(
+        jnp.where(free, variances[..., :-1], 0),
+        variances[..., -1],
+        jnp.maximum(slack, np.finfo(a.dtype).eps * shortfalls[..., -1]),
+    )
+
+
+def minor_mass(shapes: Array) -> Array:
+    """Return the sum of all shapes but the largest, which is what rounding errors grow with."""
+    largest = jnp.arange(shapes.shape[-1]) == jnp.argmax(shapes, axis=-1, keepdims=True)
+    return jnp.where(largest, 0, shapes).sum(axis=-1)
+
+
+def is_collapsed(shapes: Array) -> Array:
+    """Tell whether the distribution is about as narrow as the solver allows."""
+    return minor_mass(shapes) * least_gap(shapes.dtype) > (shapes.shape[-1] - 1) / 4
+
+
+def _widen(logs: Array, present: Array) -> Array:
+    """Lower the mean logarithms of identical rows just enough to make the optimum finite.
+
+    By Jensen's inequality 1 − Σ exp(logs) is positive, and about (P − 1)/2A. A common shift is the
+    Lagrange term of a limit on A, so the result is the optimum within that limit.
+    """
+    logs = jnp.where(present, logs, -jnp.inf)
+    top = jnp.arange(len(logs)) == jnp.argmax(logs)
+    room = -jnp.expm1(logs.max())
+    gap = room - jnp.where(top, 0, jnp.exp(logs)).sum()
+    wanted = least_gap(logs.dtype) * room
+    return jnp.where(present, logs - jnp.log1p(jnp.maximum(wanted - gap, 0)), 0)
+
+
+def solve_shapes(shapes: Array, logs: Array, pull: Array, decay: Array) -> Array:
+    """Maximise Σ (a·`logs` + `pull`·log a − `decay`·a) − log B(a) over a, (P,), from `shapes`.
+
+    The Hessian is diagonal plus rank one, so a Newton step costs O(P). A step is cut short until no
+    shape more than doubles or loses more than 40%. Shapes therefore stay positive, and the
+    curvature along the step averages less than twice its first value, so the objective rises.
+    """
+    present = shapes > 0
+    target = _widen(logs, present) - decay
+
+    def newton_step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        a, _, count = state
+        safe = jnp.where(present, a, 1)
+        gradient = target + pull / safe - mean_logs(a)
+        held = jnp.where(gradient < 0, a <= MIN_SHAPE, a >= MAX_SHAPE)
+        variances, _, slack = information(a, pull, held)
+        change = variances * (gradient + (variances * gradient).sum() / slack) / safe
+        excess = jnp.maximum(change, -change / 0.4).max()
+        stepped = jnp.clip(a * (1 + change / jnp.maximum(excess, 1)), MIN_SHAPE, MAX_SHAPE)
+        stepped = jnp.where(present & jnp.isfinite(excess), stepped, a)
+        # Below the rounding error of the mean logarithms, further steps are noise.
+        noise = 4 * np.finfo(a.dtype).eps * jnp.abs(variances * target).sum() / slack
+        return stepped, excess > _LAST_STEP + jnp.minimum(noise, 0.9), count + 1
+
+    initial = (shapes, jnp.array(True), jnp.array(0))
+    return jax.lax.while_loop(lambda s: s[1] & (s[2] < _MAX_STEPS), newton_step, initial)[0]

@@ -1,0 +1,1 @@
+"""From data to a fitted mixture: starts, acceleration and the loop that drives EM."""

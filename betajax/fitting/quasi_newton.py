@@ -1,0 +1,55 @@
+"""Acceleration: limited-memory BFGS whose first guess of the inverse Hessian is the EM step.
+
+An EM step is about the gradient times the inverse complete-data information. That is right in most
+directions, and far too short where components overlap. The memory learns those few directions.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+MEMORY = 12
+_MAX_LEAP = 2.0
+"""How far any one coordinate may go beyond the EM step."""
+_LEAST_CURVATURE = 0.2
+
+
+def empty_memory(point: Array) -> Array:
+    """Return room for `MEMORY` secants: a move, and the fall in the gradient and in the EM step."""
+    return jnp.zeros((MEMORY, 3, len(point)), point.dtype)
+
+
+def remember(memory: Array, move: Array, fall: Array, expected_fall: Array) -> Array:
+    """Add a secant and drop the oldest. The falls, (2, n), are in the gradient and the EM step.
+
+    Near a saddle the slope hardly falls, or even rises. Powell's damping blends in the fall that
+    was expected, which keeps the estimate definite and lets the next step grow up to fivefold.
+    """
+    seen, expected = fall[0] @ move, expected_fall[0] @ move
+    flat = seen < _LEAST_CURVATURE * expected
+    trust = jnp.where(flat, (1 - _LEAST_CURVATURE) * expected / (expected - seen), 1)
+    secant = jnp.vstack([move, trust * fall + (1 - trust) * expected_fall])
+    return jnp.concatenate([memory[1:], jnp.where(expected > 0, secant, 0)[None]])
+
+
+def direction(memory: Array, gradient: Array, em_step: Array) -> Array:
+    """Return the accelerated step, by the two-loop recursion."""
+    curvatures = (memory[:, 0] * memory[:, 1]).sum(axis=1)
+    usable = curvatures > np.finfo(memory.dtype).tiny ** 0.5
+    inverses = jnp.where(usable, 1 / jnp.where(usable, curvatures, 1), 0)
+
+    def peel(pair: Array, entry: tuple[Array, Array]) -> tuple[Array, Array]:
+        secant, inverse = entry
+        amount = inverse * (secant[0] * pair[0]).sum()
+        return pair - amount * secant[1:], amount
+
+    def restore(step: Array, entry: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        secant, inverse, amount = entry
+        return step + (amount - inverse * (secant[1] * step).sum()) * secant[0], None
+
+    pair, amounts = jax.lax.scan(
+        peel, jnp.stack([gradient, em_step]), (memory, inverses), reverse=True
+    )
+    step, _ = jax.lax.scan(restore, pair[1], (memory, inverses, amounts))
+    return em_step + jnp.clip(step - em_step, -_MAX_LEAP, _MAX_LEAP)

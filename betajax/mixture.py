@@ -1,0 +1,296 @@
+"""The `Mixture` pytree, and what it says about rows of data."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from betajax.blocks import map_rows
+from betajax.cells import Cells, Encoding, Traits, plain_cells
+from betajax.families.base import Family
+from betajax.simplex import normalise
+from betajax.tracing import AnyArray, PyTree, is_traced, jit_if_traced, to_host
+from betajax.validation import Checked, as_rows, as_total_count, as_weights, check_count, check_rows
+
+_LEAVES = ("weights", "params", "cells")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
+class Mixture:
+    """A finite mixture: an immutable pytree whose family is static.
+
+    Parameters
+    ----------
+    family : Family
+        The kind of component, such as ``Beta()``.
+    weights : array_like, shape (K,)
+        The mixing weights. They are used in proportion to their sum.
+    params : array_like
+        The components' parameters, K on the first axis. Each family states the shape.
+    cells : Cells, optional
+        How the columns were recorded. `fit` fills it in; by default values are exact.
+    bounds : array_like, shape (2,) or (d, 2), optional
+        The range of the data, if it is not [0, 1].
+
+    Examples
+    --------
+    >>> import betajax as bj
+    >>> mixture = bj.Mixture(bj.Beta(), [0.3, 0.7], [[[2, 8]], [[9, 3]]])
+    >>> bj.responsibilities(mixture, [0.1, 0.8]).argmax(axis=1).tolist()
+    [0, 1]
+    """
+
+    family: Family
+    weights: AnyArray
+    params: PyTree
+    cells: Cells
+
+    def __init__(
+        self,
+        family: Family,
+        weights: Any,
+        params: Any,
+        cells: Cells | None = None,
+        *,
+        bounds: Any = None,
+    ) -> None:
+        if not isinstance(family, Family):
+            raise TypeError(f"family must be an instance such as betajax.Beta(); got {family!r}.")
+        weights = _as_leaf(weights)
+        params = jax.tree.map(_as_leaf, params, is_leaf=lambda node: type(node) in (list, tuple))
+        first = jax.tree.leaves(params)[0]
+        batch = weights.shape[:-1]
+        n_columns = family.n_columns(to_host(params), len(batch))
+        if weights.ndim == 0 or first.shape[: weights.ndim] != weights.shape:
+            raise ValueError(
+                f"weights has shape {weights.shape} and params {first.shape}; "
+                "give one weight a component."
+            )
+        if not is_traced(weights) and (np.asarray(weights) < 0).any():
+            raise ValueError(f"weights must not be negative; got {weights}.")
+        if cells is None:
+            cells = plain_cells((*batch, n_columns), first.dtype, bounds)
+        elif bounds is not None:
+            raise ValueError("Give either cells or bounds: the cells already hold their bounds.")
+        self.__dict__.update(family=family, weights=weights, params=params, cells=cells)
+
+    @property
+    def n_components(self) -> int:
+        """The number of components, K."""
+        return self.weights.shape[-1]
+
+    @property
+    def n_columns(self) -> int:
+        """The number of columns of the data, d."""
+        return self.cells.step.shape[-1]
+
+    def replace(self, **changes: Any) -> "Mixture":
+        """Return a copy with other `weights`, `params` or `cells`."""
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.weights, np.ndarray | Array):
+            return f"Mixture({self.family}, {self.weights}, {self.params})"
+        with np.printoptions(precision=4, suppress=True, threshold=24, edgeitems=2):
+            weights, params = (" ".join(str(v).split()) for v in (self.weights, self.params))
+        return f"Mixture({self.family}, weights={weights}, params={params})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, PyTree]], Family]:
+        """Give JAX the leaves."""
+        return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in _LEAVES], self.family
+
+    @classmethod
+    def tree_unflatten(cls, family: Family, children: tuple[PyTree, ...]) -> "Mixture":
+        """Rebuild without checks, because JAX also passes gradients and placeholders."""
+        mixture = object.__new__(cls)
+        mixture.__dict__.update(zip(_LEAVES, children, strict=True), family=family)
+        return mixture
+
+
+def assemble(family: Family, weights: AnyArray, params: PyTree, cells: Cells) -> Mixture:
+    """Build a `Mixture` from parts that are known to fit together."""
+    return Mixture.tree_unflatten(family, (weights, params, cells))
+
+
+def _as_leaf(values: Any) -> AnyArray:
+    keep = isinstance(values, Array) or is_traced(values)
+    array = jnp.asarray(values) if keep else np.array(values)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
+def check_mixture(mixture: Any) -> None:
+    """Raise unless this is one `Mixture`."""
+    if not isinstance(mixture, Mixture):
+        raise TypeError(f"Expected a Mixture, such as a fit's .mixture; got {type(mixture)}.")
+    if mixture.weights.ndim != 1:
+        raise ValueError(
+            f"This is a batch of mixtures, with weights of shape {mixture.weights.shape}. "
+            "Map over it with jax.vmap."
+        )
+
+
+@jit_if_traced
+def _cast(tree: PyTree, like: AnyArray) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.astype(like.dtype, copy=False), tree)
+
+
+def cast(mixture: Mixture, dtype: DTypeLike) -> Mixture:
+    """Return the mixture in `dtype`, with whatever is concrete on the host."""
+    like = np.zeros((), dtype)
+    parts = (_cast(to_host(getattr(mixture, name)), like) for name in _LEAVES)
+    return assemble(mixture.family, *parts)
+
+
+def take_in(
+    mixture: Mixture, x: Any, sample_weight: Any = None, *, clean: bool = False, ties: bool = False
+) -> tuple[Mixture, Checked, Traits]:
+    """Check `x` against a mixture, and return both in the dtype of `x`, with the data's traits."""
+    check_mixture(mixture)
+    family = mixture.family
+    x = as_rows(family, x, mixture.n_columns)
+    mixture = cast(mixture, x.dtype)
+    data = check_rows(family, x, as_weights(sample_weight, x), mixture.cells, clean)
+    traits = Traits() if clean else family.find_traits(data.x, mixture.cells)
+    if not is_traced(data):
+        data = data._replace(x=family.pack(data.x))
+    return mixture, data, dataclasses.replace(traits, ties=traits.ties and ties)
+
+
+def log_weights(weights: Array) -> Array:
+    """Return the logarithms of the normalised weights, with a finite gradient at zero."""
+    empty = weights == 0
+    return jnp.where(empty, -jnp.inf, jnp.log(jnp.where(empty, 1, normalise(weights))))
+
+
+def encoding_of(mixture: Mixture, traits: Traits) -> Encoding:
+    """Pair the traits with the mixture's cells, which are never differentiated."""
+    return Encoding(jax.lax.stop_gradient(mixture.cells), traits)
+
+
+def row_weights(data: Checked) -> Array:
+    """Return each row's weight, and NaN for an invalid row, so that it shows in every sum."""
+    weights = jnp.ones(data.x.shape[0], data.x.dtype) if data.weights is None else data.weights
+    return weights if data.valid is None else jnp.where(data.valid, weights, jnp.nan)
+
+
+@functools.partial(jax.jit, static_argnames="answer")
+def score_rows(mixture: Mixture, data: Checked, traits: Traits, answer: str) -> Array:
+    """Return "log_prob", (N,), "responsibilities", (N, K), or the likeliest "labels", (N,)."""
+    family, encoding = mixture.family, encoding_of(mixture, traits)
+    coefficients = family.coefficients(family.natural(mixture.params, encoding.cells), encoding)
+    priors = log_weights(mixture.weights)[:, None]
+
+    def score(block: AnyArray) -> Array:
+        features, offset = family.features(block, encoding)
+        joint = family.log_densities(coefficients, features) + priors
+        chex.assert_shape(joint, (mixture.n_components, block.shape[0]))
+        if answer == "labels":
+            return joint.argmax(axis=0)
+        if answer == "responsibilities":
+            return jax.nn.softmax(joint, axis=0).T
+        return jax.nn.logsumexp(joint, axis=0) + offset
+
+    scores = map_rows(score, data.x)
+    return scores if data.valid is None else jnp.where(data.valid, scores.T, jnp.nan).T
+
+
+@jax.jit
+def sum_log_probs(mixture: Mixture, data: Checked, traits: Traits) -> Array:
+    """Return the weighted sum of the rows' log-densities."""
+    return (row_weights(data) * score_rows(mixture, data, traits, "log_prob")).sum()
+
+
+def log_prob(mixture: Mixture, x: ArrayLike, *, clean: bool = False) -> Array:
+    """Return the log-density, or log-probability, of each row.
+
+    Inside the bounds it is the exact density. At an edge, and in an edge cell that held training
+    values, it is the cell's mean density. Missing entries and constant columns are left out.
+
+    Parameters
+    ----------
+    mixture : Mixture
+    x : array_like, shape (N, d) or (N,)
+    clean : bool, default False
+        Promise that `x` has no edge values and no gaps, which makes a traced call cheaper.
+
+    Returns
+    -------
+    Array, shape (N,)
+        Under a trace, NaN for an invalid row. Concrete invalid data raises `ValueError`.
+    """
+    return score_rows(*take_in(mixture, x, clean=clean), "log_prob")
+
+
+def responsibilities(mixture: Mixture, x: ArrayLike, *, clean: bool = False) -> Array:
+    """Return the posterior probability of each component for each row.
+
+    Parameters
+    ----------
+    mixture, x, clean
+        As for `log_prob`.
+
+    Returns
+    -------
+    Array, shape (N, K)
+    """
+    return score_rows(*take_in(mixture, x, clean=clean), "responsibilities")
+
+
+def log_likelihood(
+    mixture: Mixture, x: ArrayLike, sample_weight: ArrayLike | None = None, *, clean: bool = False
+) -> Array:
+    """Return the weighted sum of `log_prob`.
+
+    Parameters
+    ----------
+    mixture, x, clean
+        As for `log_prob`.
+    sample_weight : array_like, shape (N,), optional
+        Frequencies. A row of weight zero has no effect, whatever it holds.
+
+    Returns
+    -------
+    Array, shape ()
+    """
+    return sum_log_probs(*take_in(mixture, x, sample_weight, clean=clean))
+
+
+def sample(
+    key: Array, mixture: Mixture, n: int, *, total_count: ArrayLike | None = None
+) -> tuple[Array, Array]:
+    """Draw rows from a mixture. Continuous draws are differentiable in the shapes.
+
+    Parameters
+    ----------
+    key : PRNG key
+    mixture : Mixture
+    n : int
+        The number of rows. Static under `jit`.
+    total_count : array_like, optional
+        For count families, the number of trials: one number, one a row, or for `BetaBinomial`
+        one a row and column.
+
+    Returns
+    -------
+    x : Array, shape (n, d), or (n, d, 2) for `BetaBinomial`
+    labels : Array, shape (n,)
+        The component that each row came from.
+    """
+    check_mixture(mixture)
+    return _sample(key, mixture, check_count("n", n, 0), as_total_count(total_count))
+
+
+@functools.partial(jax.jit, static_argnames="n")
+def _sample(key: Array, mixture: Mixture, n: int, total_count: Array | None) -> tuple[Array, Array]:
+    label_key, row_key = jax.random.split(key)
+    labels = jax.random.choice(label_key, mixture.n_components, (n,), p=mixture.weights)
+    params = jax.tree.map(lambda leaf: leaf[labels], mixture.params)
+    x = mixture.family.sample(row_key, params, total_count)
+    return (mixture.cells.low + mixture.cells.span * x if x.ndim == 2 else x), labels

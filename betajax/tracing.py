@@ -1,0 +1,67 @@
+"""Run one piece of code on the host when values are known, and in JAX when they are traced.
+
+Eager calls look at their data in NumPy, which needs no compilation, and loop in Python, which
+answers Ctrl-C. The same functions run under `jit` and `vmap` through `jax.numpy` and `lax`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree: TypeAlias = Any
+AnyArray: TypeAlias = Any
+"""A NumPy array, a JAX array or a tracer."""
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def is_traced(*trees: PyTree) -> bool:
+    """Tell whether any leaf is a tracer."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: PyTree) -> Any:
+    """Return `jax.numpy` if any leaf is traced, and `numpy` otherwise."""
+    return jnp if is_traced(*trees) else np
+
+
+def may_hold(mask: AnyArray) -> bool:
+    """Tell whether any entry of `mask` can be true. Under a trace it always can."""
+    return is_traced(mask) or bool(np.any(mask))
+
+
+def jit_if_traced(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile `function` as a whole for traced arguments, and leave it as it is for others."""
+    compiled = jax.jit(function)
+
+    @functools.wraps(function)
+    def dispatch(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (compiled if is_traced(args, kwargs) else function)(*args, **kwargs)
+
+    return dispatch
+
+
+def repeat(go_on: Callable[[T], AnyArray], step: Callable[[T], T], state: T) -> T:
+    """Apply `step` while `go_on` holds: a Python loop, or `lax.while_loop` under a trace."""
+    if is_traced(state):
+        return jax.lax.while_loop(go_on, step, state)
+    while go_on(state):
+        state = step(state)
+    return state
+
+
+def choose(condition: AnyArray, if_true: T, if_false: T) -> T:
+    """Select between two pytrees of the same structure."""
+    if not is_traced(condition):
+        return if_true if condition else if_false
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def to_host(tree: T) -> T:
+    """Turn every leaf into a NumPy array, unless one is traced."""
+    return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
