@@ -48,6 +48,8 @@ class Family(abc.ABC):
     """The number of axes of one row."""
     takes_sparse: ClassVar[bool] = False
     """Whether `pack` takes a SciPy sparse table."""
+    counts_trials: ClassVar[bool] = False
+    """Whether a row counts the outcomes of trials, whose chances `means` describes."""
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_static(cls)
@@ -165,6 +167,17 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def means(self, params: PyTree) -> Array:
         """Return each component's mean on the unit scale, (K, d)."""
+
+    def covariances(self, params: PyTree) -> Array:
+        """Return each component's covariance matrix on the unit scale, (K, d, d)."""
+        raise NotImplementedError(f"{self} does not define covariances().")
+
+    def marginal_shapes(self, params: PyTree) -> Array:
+        """Return the shapes of each column's Beta marginal, (K, d, 2)."""
+        raise NotImplementedError(
+            f"Tails, quantiles and thresholds need Beta margins, but {self} does not define "
+            "marginal_shapes()."
+        )
 
     @abc.abstractmethod
     def sample(self, key: Array, params: PyTree, total_count: Array | None) -> Array:

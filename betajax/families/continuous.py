@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding, Traits, at_edges, measure_cells, scaling_error
-from betajax.families.base import Prior, Rule
+from betajax.families.base import Family, Prior, Rule
 from betajax.families.grouped import GroupedFamily
 from betajax.families.shapes import Information, information, is_collapsed, solve_shapes
 from betajax.special import betaln, log_betainc
@@ -228,7 +228,7 @@ class ContinuousFamily(GroupedFamily):
         return Information(variances / n[..., None], total_variance / n, slack / n)
 
 
-def refuse_total_count(family: ContinuousFamily, total_count: Array | None) -> None:
+def refuse_total_count(family: Family, total_count: Array | None) -> None:
     """Raise `ValueError` if a continuous family is given a number of trials."""
     if total_count is not None:
         raise ValueError(f"total_count applies to count families, not to {family}.")

@@ -63,6 +63,8 @@ class CountFamily(GroupedFamily):
     those terms is a lower bound (Minka's), and the M-step maximises that bound in closed form.
     """
 
+    counts_trials = True
+
     def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
         """Refuse whatever is not a count."""
         if not is_traced(cells) and ((cells.low != 0) | (cells.span != 1)).any():

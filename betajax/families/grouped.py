@@ -63,6 +63,17 @@ class GroupedFamily(Family):
         marginals = self.marginal_shapes(params)
         return marginals[..., 0] / marginals.sum(axis=-1)
 
+    def covariances(self, params: Array) -> Array:
+        """Return each component's covariance matrix on the unit scale, (K, d, d)."""
+        return with_variances(self.marginal_shapes(params), self.cross_covariances(params))
+
+    def cross_covariances(self, params: Array) -> Array | float:
+        """Return the covariances between different columns. The diagonal is not used."""
+        if self.paired:
+            return 0.0
+        means = self.means(params)
+        return -means[:, :, None] * means[:, None] / (params.sum(axis=-1) + 1)[:, None, None]
+
     def unconstrain(self, params: Array) -> Array:
         """Return the logarithms of the shapes."""
         return jnp.log(params)
@@ -151,6 +162,13 @@ def against_the_rest(shapes: Array) -> Array:
     minor = jnp.where(largest, 0, shapes).sum(axis=-1, keepdims=True)
     rest = jnp.where(largest, minor, shapes.sum(axis=-1, keepdims=True) - shapes)
     return jnp.stack([shapes, rest], axis=-1)
+
+
+def with_variances(shapes: Array, cross: Array | float) -> Array:
+    """Put the variances of Beta margins, (K, d, 2), on the diagonals of `cross`, (K, d, d)."""
+    total = shapes.sum(axis=-1, keepdims=True)
+    variances = (shapes / total).prod(axis=-1, keepdims=True) / (total + 1)
+    return jnp.where(jnp.eye(shapes.shape[1], dtype=bool), variances, cross)
 
 
 def log_determinant(fisher: Information) -> Array:

@@ -9,6 +9,7 @@ from betajax.cells import Cells, Encoding, at_edges, edge_widths, half_widths, m
 from betajax.families.continuous import ContinuousFamily, Logs, refuse_total_count
 from betajax.families.grouped import against_the_rest
 from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE
+from betajax.families.shared_gamma import shared_gamma_covariances
 from betajax.tracing import AnyArray
 
 
@@ -30,6 +31,10 @@ class MultivariateBeta(ContinuousFamily):
     def marginal_shapes(self, params: Array) -> Array:
         """Return (aᵢ, a₀) for each column."""
         return jnp.stack(jnp.broadcast_arrays(params[..., :-1], params[..., -1:]), axis=-1)
+
+    def cross_covariances(self, params: Array) -> Array:
+        """Return the covariances that the shared Gamma variable induces."""
+        return shared_gamma_covariances(params)
 
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
         """Return the logarithms of (y, 1)/(1 + Σy), where y = x/(1 − x)."""

@@ -1,0 +1,62 @@
+"""Tails and quantiles of a mixture of beta-binomial distributions on one column.
+
+`weights` is (K,) and sums to 1, `shapes` is (K, 2), points are (N,), and the numbers of trials are
+(N,) or (1,). The probabilities are summed, so the time grows with the number of trials.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from betajax.special.elementwise import forward_differentiated
+from betajax.special.kernel import log_kernel
+
+_CHUNK = 32
+
+
+def _log_pmf(a: Array, b: Array, k: Array, n: Array) -> Array:
+    """Return likelihood × prior / posterior at the posterior mean, where no large terms cancel."""
+    a, b, k, rest = jnp.broadcast_arrays(a, b, k, n - k)
+    x, y = (a + k) / (a + b + n), (b + rest) / (a + b + n)
+    firsts, seconds = jnp.stack([k + 1, a, a + k]), jnp.stack([rest + 1, b, b + rest])
+    likelihood, prior, posterior = log_kernel(*jnp.broadcast_arrays(firsts, seconds, x, y))
+    return likelihood + prior - posterior - jnp.log(x * y * (n + 1))
+
+
+@forward_differentiated
+def _masses(a: Array, b: Array, k: Array, n: Array) -> Array:
+    """Return the mass up to k and the mass above it, (2, K, N), for shapes (K, 1)."""
+
+    def add_chunk(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        first, masses = state
+        counts = (first + jnp.arange(_CHUNK)).astype(a.dtype)[:, None, None]
+        terms = jnp.where(counts <= n, jnp.exp(_log_pmf(a, b, jnp.minimum(counts, n), n)), 0)
+        sides = [jnp.where(side, terms, 0).sum(axis=0) for side in (counts <= k, counts > k)]
+        return first + _CHUNK, masses + jnp.stack(sides)
+
+    last, start = n.max(initial=0), (jnp.array(0), jnp.zeros((2, len(a), len(k)), a.dtype))
+    return jax.lax.while_loop(lambda state: state[0] <= last, add_chunk, start)[1]
+
+
+def count_tail(weights: Array, shapes: Array, k: Array, n: Array, upper: bool) -> Array:
+    """Return P(X ≤ k), or P(X > k) if `upper`, for any real k."""
+    masses = _masses(shapes[:, :1], shapes[:, 1:], *jax.lax.stop_gradient((k, n)))
+    masses = (weights[:, None] * masses).sum(axis=1)
+    return masses[int(upper)] / masses.sum(axis=0)
+
+
+def count_quantile(weights: Array, shapes: Array, p: Array, n: Array) -> Array:
+    """Return the least count k with P(X ≤ k) ≥ p, by bisection."""
+    weights, shapes, p, n = jax.lax.stop_gradient((weights, shapes, p, n))
+    # The slack keeps rounding error from moving the quantile of P(X ≤ k) up to k + 1.
+    target = p - jnp.finfo(p.dtype).eps * (2 * p + 64 * jnp.minimum(p, 1 - p))
+
+    def halve(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        stride, least = state
+        short = count_tail(weights, shapes, least + stride - 1, n, False) < target
+        return jnp.floor(stride / 2), least + short * stride
+
+    stride = jnp.ldexp(jnp.ones((), p.dtype), jnp.frexp(n.max(initial=1))[1] - 1)
+    least = jax.lax.while_loop(lambda state: state[0] >= 1, halve, (stride, jnp.zeros_like(p)))[1]
+    valid = (p >= 0) & (p <= 1) & jnp.isfinite(weights.sum() + shapes.sum())
+    return jnp.where(valid, jnp.where(p == 1, n, least), jnp.nan)
