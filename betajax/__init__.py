@@ -1,32 +1,60 @@
 """Finite mixtures of Beta, Dirichlet and Dirichlet-multinomial distributions, in JAX."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from betajax import special
+from betajax.coordinates import Unconstrained, constrain, unconstrain
 from betajax.em import Statistics, e_step, em_step, expected_log_likelihood, m_step
 from betajax.families import (
     Beta,
     BetaBinomial,
+    CustomFamily,
     Dirichlet,
     DirichletMultinomial,
     Family,
     MultivariateBeta,
 )
-from betajax.fitting.driver import FitResult, Status, fit
+from betajax.fitting.driver import fit
+from betajax.fitting.result import FitResult, Status
+from betajax.marginals import cdf, covariance, mean, ppf, sf, thresholds
 from betajax.mixture import Mixture, log_likelihood, log_prob, responsibilities, sample
 from betajax.selection import Criteria, Selection, criteria, select
+from betajax.uncertainty import StandardErrors, standard_errors
+
+if TYPE_CHECKING:
+    from betajax.estimators import (
+        BetaBinomialMixture,
+        BetaMixture,
+        DirichletMixture,
+        DirichletMultinomialMixture,
+        MultivariateBetaMixture,
+    )
 
 __all__ = [
     "Beta",
     "BetaBinomial",
+    "BetaBinomialMixture",
+    "BetaMixture",
     "Criteria",
+    "CustomFamily",
     "Dirichlet",
+    "DirichletMixture",
     "DirichletMultinomial",
+    "DirichletMultinomialMixture",
     "Family",
     "FitResult",
     "Mixture",
     "MultivariateBeta",
+    "MultivariateBetaMixture",
     "Selection",
+    "StandardErrors",
     "Statistics",
     "Status",
+    "Unconstrained",
+    "cdf",
+    "constrain",
+    "covariance",
     "criteria",
     "e_step",
     "em_step",
@@ -35,8 +63,27 @@ __all__ = [
     "log_likelihood",
     "log_prob",
     "m_step",
+    "mean",
+    "ppf",
     "responsibilities",
     "sample",
     "select",
+    "sf",
     "special",
+    "standard_errors",
+    "thresholds",
+    "unconstrain",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Load scikit-learn and Matplotlib only when a name needs them."""
+    if name == "plot":
+        return importlib.import_module("betajax.plot")
+    if name in __all__:
+        return getattr(importlib.import_module("betajax.estimators"), name)
+    raise AttributeError(f"module 'betajax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "plot"]

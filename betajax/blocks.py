@@ -54,8 +54,8 @@ def pad_rows(x: AnyArray, n: int, fill: float = FILLER) -> AnyArray:
     return xp.concatenate([x, xp.full((n - len(x), *x.shape[1:]), fill, x.dtype)])
 
 
-def split_rows(x: AnyArray, *per_row: Array) -> tuple[AnyArray, ...]:
-    """Cut `x`, and vectors that go with its rows, into equal blocks along a new first axis."""
+def split_rows(x: AnyArray, *per_row: Array | None) -> tuple[AnyArray, ...]:
+    """Cut `x`, and arrays that go with its rows, into equal blocks along a new first axis."""
     if isinstance(x, SparseRows):
         return jax.tree.map(lambda leaf: leaf[None], (x, *per_row))
     n = len(x)
@@ -63,13 +63,14 @@ def split_rows(x: AnyArray, *per_row: Array) -> tuple[AnyArray, ...]:
     most = 2048 if jax.default_backend() == "cpu" else 2**18
     n_blocks = 1 if n <= SINGLE_BLOCK else math.ceil(n / most)
     size = math.ceil(n / n_blocks)
-    padded = (pad_rows(x, n_blocks * size), *(pad_rows(v, n_blocks * size, 0) for v in per_row))
-    return tuple(array.reshape(n_blocks, size, *array.shape[1:]) for array in padded)
+    padded = jax.tree.map(lambda array: pad_rows(array, n_blocks * size, 0), per_row)
+    arrays = (pad_rows(x, n_blocks * size), *padded)
+    return jax.tree.map(lambda array: array.reshape(n_blocks, size, *array.shape[1:]), arrays)
 
 
-def map_rows(function: Callable[[AnyArray], Array], x: AnyArray) -> Array:
+def map_rows(function: Callable[..., Array], x: AnyArray, *per_row: Array | None) -> Array:
     """Apply a function from rows to one result a row, block by block."""
-    results = jax.lax.map(function, split_rows(x)[0])
+    results = jax.lax.map(lambda block: function(*block), split_rows(x, *per_row))
     return results.reshape(-1, *results.shape[2:])[: x.shape[0]]
 
 

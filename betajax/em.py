@@ -1,6 +1,7 @@
 """The E-step and the M-step."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 
 from betajax.blocks import split_rows, sum_blocks
 from betajax.cells import Encoding, Traits
-from betajax.families.base import Prior
+from betajax.families.base import Family, Prior
 from betajax.mixture import (
     Mixture,
     assemble,
@@ -65,6 +66,27 @@ class StepInfo(NamedTuple):
     counts: Array
 
 
+class Block(NamedTuple):
+    """B rows, ready for a pass: their `features`, `weights`, (B,), and any `log_priors`, (K, B)."""
+
+    features: PyTree
+    weights: Array
+    log_priors: Array | None = None
+
+
+def split_data(data: Checked) -> Checked:
+    """Cut checked rows into blocks along a new first axis."""
+    x, weights, log_priors = split_rows(data.x, row_weights(data), data.log_priors)
+    return Checked(x, weights, None, log_priors)
+
+
+def read_block(family: Family, encoding: Encoding, rows: Checked) -> tuple[Block, Array]:
+    """Return a block's features, and the part of its log-likelihood that has no parameter."""
+    features, offsets = family.features(rows.x, encoding)
+    log_priors = None if rows.log_priors is None else rows.log_priors.T
+    return Block(features, rows.weights, log_priors), (rows.weights * offsets).sum()
+
+
 def posterior(joint: Array, weights: Array) -> tuple[Array, Array]:
     """Return the weighted responsibilities, (K, B), and the rows' log-densities, (B,)."""
     top = jax.lax.stop_gradient(joint.max(axis=0))
@@ -83,9 +105,9 @@ def expect(
     mixture: Mixture,
     encoding: Encoding,
     blocks: PyTree,
-    read: Callable[[PyTree], tuple[PyTree, Array, Array | float]],
+    read: Callable[[PyTree], tuple[Block, Array | float]],
 ) -> Statistics:
-    """Make one pass over `blocks`, which `read` turns into features, weights and a total offset.
+    """Make one pass over `blocks`, which `read` turns into a `Block` and its offset.
 
     By Fisher's identity, the expected statistics are the gradient of the log-likelihood with
     respect to the natural terms, so they come from pulling the responsibilities back.
@@ -96,13 +118,14 @@ def expect(
     priors = log_weights(mixture.weights)[:, None]
 
     def visit(block: PyTree) -> Statistics:
-        features, weights, offset = read(block)
-        densities, pull_back = jax.vjp(lambda c: family.log_densities(c, features), coefficients)
+        (features, weights, log_priors), offset = read(block)
+        densities = family.log_densities(coefficients, features)
         chex.assert_shape(densities, (mixture.n_components, len(weights)))
-        members, log_probs = posterior(densities + priors, weights)
+        joint = densities + (priors if log_priors is None else priors + log_priors)
+        members, log_probs = posterior(joint, weights)
         return Statistics(
             members.sum(axis=1),
-            pull_back(members)[0],
+            family.pull_back(coefficients, features, members),
             (weights * log_probs).sum() + offset,
             (members * densities).sum() + offset,
         )
@@ -114,11 +137,17 @@ def expect(
 
 
 @jax.jit
-def maximise(mixture: Mixture, stats: Statistics, prior: Prior) -> Mixture:
+def maximise(
+    mixture: Mixture, stats: Statistics, prior: Prior, fixed: Array | None = None
+) -> Mixture:
     """Return the mixture that maximises the expected log-likelihood plus the log prior."""
     chex.assert_equal_shape([mixture.weights, stats.counts])
     weights = normalise(stats.counts + prior.extra_count * (mixture.weights > 0))
     params = mixture.family.maximise(mixture.params, stats.sums, mixture.cells, prior)
+    if fixed is not None:
+        params = jax.tree.map(
+            lambda old, new: jnp.where(fixed, old.T, new.T).T, mixture.params, params
+        )
     return assemble(mixture.family, weights, params, mixture.cells)
 
 
@@ -126,17 +155,33 @@ def maximise(mixture: Mixture, stats: Statistics, prior: Prior) -> Mixture:
 def expect_rows(mixture: Mixture, data: Checked, traits: Traits) -> Statistics:
     """Make one pass over checked rows, taking their features block by block."""
     encoding = encoding_of(mixture, traits)
+    return expect(
+        mixture, encoding, split_data(data), functools.partial(read_block, mixture.family, encoding)
+    )
 
-    def read(block: PyTree) -> tuple[PyTree, Array, Array]:
-        x, weights = block
-        features, offset = mixture.family.features(x, encoding)
-        return features, weights, (weights * offset).sum()
 
-    return expect(mixture, encoding, split_rows(data.x, row_weights(data)), read)
+@jax.jit
+def _retreat(old: Mixture, new: Mixture, level: Array, data: Checked, traits: Traits) -> Mixture:
+    """Halve an inexact M-step until the log-likelihood is at least `level`."""
+    start, end = (jax.vmap(mixture.family.unconstrain)(mixture.params) for mixture in (old, new))
+
+    def part_way(share: Array) -> Mixture:
+        free = jax.tree.map(lambda a, b: a + share * (b - a), start, end)
+        return assemble(new.family, new.weights, jax.vmap(new.family.constrain)(free), new.cells)
+
+    def falls(share: Array) -> Array:
+        return (share > 0) & ~(expect_rows(part_way(share), data, traits).log_likelihood >= level)
+
+    return part_way(jax.lax.while_loop(falls, lambda s: s / 2 * (s > 1e-3), jnp.ones_like(level)))
 
 
 def e_step(
-    mixture: Mixture, x: ArrayLike, *, sample_weight: ArrayLike | None = None, clean: bool = False
+    mixture: Mixture,
+    x: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    row_prior: ArrayLike | None = None,
+    clean: bool = False,
 ) -> Statistics:
     """Return the expected statistics of `x` under `mixture`.
 
@@ -145,6 +190,8 @@ def e_step(
     mixture : Mixture
     x : array_like, shape (N, d) or (N,)
     sample_weight : array_like, shape (N,), optional
+    row_prior : array_like, shape (N, K), optional
+        Factors ≥ 0 on the mixing weights, row by row.
     clean : bool, default False
         As for `log_prob`.
 
@@ -153,7 +200,9 @@ def e_step(
     Statistics
         Their size does not depend on N, and they add across batches.
     """
-    return expect_rows(*take_in(mixture, x, sample_weight, clean=clean, ties=True))
+    return expect_rows(
+        *take_in(mixture, x, sample_weight, row_prior=row_prior, clean=clean, ties=True)
+    )
 
 
 def m_step(
@@ -190,6 +239,7 @@ def em_step(
     x: ArrayLike,
     *,
     sample_weight: ArrayLike | None = None,
+    row_prior: ArrayLike | None = None,
     weight_concentration_prior: float | None = None,
     shape_prior: tuple[float, float] | None = None,
     clean: bool = False,
@@ -198,7 +248,7 @@ def em_step(
 
     Parameters
     ----------
-    mixture, x, sample_weight, clean
+    mixture, x, sample_weight, row_prior, clean
         As for `e_step`.
     weight_concentration_prior, shape_prior : optional
         As for `fit`.
@@ -209,13 +259,14 @@ def em_step(
     info : StepInfo
         `log_likelihood` and `counts` at the mixture that was passed in.
     """
-    stats = e_step(mixture, x, sample_weight=sample_weight, clean=clean)
-    updated = m_step(
-        mixture,
-        stats,
-        weight_concentration_prior=weight_concentration_prior,
-        shape_prior=shape_prior,
+    mixture, data, traits = take_in(
+        mixture, x, sample_weight, row_prior=row_prior, clean=clean, ties=True
     )
+    prior = as_prior(weight_concentration_prior, shape_prior, data.x.dtype)
+    stats = expect_rows(mixture, data, traits)
+    updated = maximise(mixture, stats, prior)
+    if not mixture.family.exact_m_step:
+        updated = _retreat(mixture, updated, stats.log_likelihood, data, traits)
     return updated, StepInfo(stats.log_likelihood, stats.counts)
 
 

@@ -15,8 +15,16 @@ from betajax.blocks import map_rows
 from betajax.cells import Cells, Encoding, Traits, plain_cells
 from betajax.families.base import Family
 from betajax.simplex import normalise
-from betajax.tracing import AnyArray, PyTree, is_traced, jit_if_traced, to_host
-from betajax.validation import Checked, as_rows, as_total_count, as_weights, check_count, check_rows
+from betajax.tracing import AnyArray, PyTree, is_traced, jit_unless_on_host, to_host
+from betajax.validation import (
+    Checked,
+    as_log_priors,
+    as_rows,
+    as_total_count,
+    as_weights,
+    check_count,
+    check_rows,
+)
 
 _LEAVES = ("weights", "params", "cells")
 
@@ -136,7 +144,7 @@ def check_mixture(mixture: Any) -> None:
         )
 
 
-@jit_if_traced
+@jit_unless_on_host
 def _cast(tree: PyTree, like: AnyArray) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.astype(like.dtype, copy=False), tree)
 
@@ -149,7 +157,13 @@ def cast(mixture: Mixture, dtype: DTypeLike) -> Mixture:
 
 
 def take_in(
-    mixture: Mixture, x: Any, sample_weight: Any = None, *, clean: bool = False, ties: bool = False
+    mixture: Mixture,
+    x: Any,
+    sample_weight: Any = None,
+    *,
+    row_prior: Any = None,
+    clean: bool = False,
+    ties: bool = False,
 ) -> tuple[Mixture, Checked, Traits]:
     """Check `x` against a mixture, and return both in the dtype of `x`, with the data's traits."""
     check_mixture(mixture)
@@ -160,7 +174,14 @@ def take_in(
     traits = Traits() if clean else family.find_traits(data.x, mixture.cells)
     if not is_traced(data):
         data = data._replace(x=family.pack(data.x))
+    data = data._replace(log_priors=as_log_priors(row_prior, None, x, mixture.n_components))
     return mixture, data, dataclasses.replace(traits, ties=traits.ties and ties)
+
+
+@jax.jit
+def component_means(mixture: Mixture) -> Array:
+    """Return each component's mean in the user's units, (K, d)."""
+    return mixture.cells.low + mixture.cells.span * mixture.family.means(mixture.params)
 
 
 def log_weights(weights: Array) -> Array:
@@ -187,17 +208,19 @@ def score_rows(mixture: Mixture, data: Checked, traits: Traits, answer: str) -> 
     coefficients = family.coefficients(family.natural(mixture.params, encoding.cells), encoding)
     priors = log_weights(mixture.weights)[:, None]
 
-    def score(block: AnyArray) -> Array:
+    def score(block: AnyArray, log_priors: Array | None) -> Array:
         features, offset = family.features(block, encoding)
         joint = family.log_densities(coefficients, features) + priors
         chex.assert_shape(joint, (mixture.n_components, block.shape[0]))
+        if log_priors is not None:
+            joint += log_priors.T
         if answer == "labels":
             return joint.argmax(axis=0)
         if answer == "responsibilities":
             return jax.nn.softmax(joint, axis=0).T
         return jax.nn.logsumexp(joint, axis=0) + offset
 
-    scores = map_rows(score, data.x)
+    scores = map_rows(score, data.x, data.log_priors)
     return scores if data.valid is None else jnp.where(data.valid, scores.T, jnp.nan).T
 
 
@@ -228,19 +251,23 @@ def log_prob(mixture: Mixture, x: ArrayLike, *, clean: bool = False) -> Array:
     return score_rows(*take_in(mixture, x, clean=clean), "log_prob")
 
 
-def responsibilities(mixture: Mixture, x: ArrayLike, *, clean: bool = False) -> Array:
+def responsibilities(
+    mixture: Mixture, x: ArrayLike, *, row_prior: ArrayLike | None = None, clean: bool = False
+) -> Array:
     """Return the posterior probability of each component for each row.
 
     Parameters
     ----------
     mixture, x, clean
         As for `log_prob`.
+    row_prior : array_like, shape (N, K), optional
+        Factors ≥ 0 on the mixing weights, row by row.
 
     Returns
     -------
     Array, shape (N, K)
     """
-    return score_rows(*take_in(mixture, x, clean=clean), "responsibilities")
+    return score_rows(*take_in(mixture, x, row_prior=row_prior, clean=clean), "responsibilities")
 
 
 def log_likelihood(

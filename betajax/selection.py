@@ -1,7 +1,7 @@
 """Criteria for the number of components, and a sweep that applies them."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +15,13 @@ from betajax.cells import Traits
 from betajax.em import posterior
 from betajax.families import Beta
 from betajax.families.base import Family, Prior
-from betajax.fitting.driver import FitResult, Status, carry_out, plan
+from betajax.fitting.climb import Callback
+from betajax.fitting.driver import carry_out
+from betajax.fitting.job import plan
+from betajax.fitting.result import FitResult, Status
 from betajax.mixture import Mixture, assemble, encoding_of, log_weights, row_weights, take_in
 from betajax.tracing import PyTree, is_traced, to_host
-from betajax.validation import Checked, as_prior, check_count
+from betajax.validation import Checked, as_prior, check_count, check_size
 
 LAPLACE_PRIOR = (0.1, 0.1)
 """The Gamma prior on the shapes in R's DirichletMultinomial."""
@@ -152,7 +155,8 @@ def select(
     *,
     family: Family = Beta(),  # noqa: B008
     criterion: str = "mml",
-    callback: Callable[[], Any] | None = None,
+    patience: int | None = None,
+    callback: Callback | None = None,
     **options: Any,
 ) -> Selection:
     """Fit each candidate number of components, and choose one.
@@ -169,8 +173,10 @@ def select(
     family : Family, default ``Beta()``
     criterion : {"mml", "bic", "aic", "icl", "laplace"}, default "mml"
         With "laplace", `shape_prior` defaults to (0.1, 0.1) for the fits as well.
+    patience : int, optional
+        Stop once this many candidates in a row have failed to improve the criterion.
     callback, **options
-        As for `fit`, except `init`.
+        As for `fit`, except those that name components: `init`, `fixed`, `labels` and `row_prior`.
 
     Returns
     -------
@@ -188,20 +194,34 @@ def select(
     shape_prior = LAPLACE_PRIOR if options.get("shape_prior") is None else options["shape_prior"]
     if criterion == "laplace":
         options["shape_prior"] = shape_prior
-    job = plan(x, max(sizes), family=family, **options)
-    job = job._replace(data=jax.device_put(job.data))
+    if {"init", "fixed", "labels", "row_prior", "n_columns"} & options.keys():
+        raise TypeError("init, fixed, labels and row_prior need one number of components; use fit.")
+    # A sweep that may stop early pays for large shapes only if it reaches them.
+    slots = [max(sizes) if patience is None else min(max(sizes), _round_up(k)) for k in sizes]
+    job = plan(x, slots[0], family=family, **options)
     prior = as_prior(None, shape_prior, job.data.x.dtype)
 
-    fits, scores = [], []
-    for size in sizes:
-        result = carry_out(key, job, np.arange(max(sizes)) < size, callback=callback)
+    fits: list[FitResult] = []
+    scores, ranks = [], []
+    for size, n_slots in zip(sizes, slots, strict=True):
+        check_size(n_slots, job.data.x)
+        result = carry_out(key, job, np.arange(n_slots) < size, callback=callback)
         scores.append(to_host(_criteria(result.mixture, job.data, job.encoding.traits, prior)))
         fits.append(_trim(result, size))
+        # Among degenerate fits the smallest is the least misleading.
+        sound = int(result.status) != Status.DEGENERATE
+        ranks.append(
+            (np.nan_to_num(getattr(scores[-1], criterion), nan=np.inf) if sound else np.inf, size)
+        )
+        best = ranks.index(min(ranks))
+        if patience is not None and len(ranks) - 1 - best >= patience:
+            break
     table = Criteria(*np.array(scores).T)
-    degenerate = [int(result.status) == Status.DEGENERATE for result in fits]
-    # Among degenerate fits the smallest is the least misleading.
-    best = np.lexsort((sizes, np.where(degenerate, np.inf, getattr(table, criterion))))[0]
-    return Selection(fits[best], sizes[best], sizes, tuple(fits), table)
+    return Selection(fits[best], sizes[best], sizes[: len(fits)], tuple(fits), table)
+
+
+def _round_up(size: int) -> int:
+    return max(8, 2 ** (size - 1).bit_length())
 
 
 def _trim(result: FitResult, size: int) -> FitResult:

@@ -25,9 +25,15 @@ def is_traced(*trees: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_spread(leaf: Any) -> bool:
+    """Tell whether this is a concrete array whose parts lie on different devices."""
+    return isinstance(leaf, jax.Array) and not is_traced(leaf) and not leaf.is_fully_replicated
+
+
 def namespace(*trees: PyTree) -> Any:
-    """Return `jax.numpy` if any leaf is traced, and `numpy` otherwise."""
-    return jnp if is_traced(*trees) else np
+    """Return `jax.numpy` if any leaf is traced or spread over devices, and `numpy` otherwise."""
+    leaves = jax.tree.leaves(trees)
+    return jnp if is_traced(leaves) or any(map(is_spread, leaves)) else np
 
 
 def may_hold(mask: AnyArray) -> bool:
@@ -35,13 +41,13 @@ def may_hold(mask: AnyArray) -> bool:
     return is_traced(mask) or bool(np.any(mask))
 
 
-def jit_if_traced(function: Callable[P, T]) -> Callable[P, T]:
-    """Compile `function` as a whole for traced arguments, and leave it as it is for others."""
+def jit_unless_on_host(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile `function` as a whole whenever its arguments need `jax.numpy`."""
     compiled = jax.jit(function)
 
     @functools.wraps(function)
     def dispatch(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (compiled if is_traced(args, kwargs) else function)(*args, **kwargs)
+        return (function if namespace(args, kwargs) is np else compiled)(*args, **kwargs)
 
     return dispatch
 
@@ -53,6 +59,15 @@ def repeat(go_on: Callable[[T], AnyArray], step: Callable[[T], T], state: T) -> 
     while go_on(state):
         state = step(state)
     return state
+
+
+def only_if(condition: AnyArray, compute: Callable[[], T], otherwise: T) -> T:
+    """Return `compute()` if `condition` holds.
+
+    It is a loop of at most one turn, which stays idle under `vmap` unless some member needs it;
+    `lax.cond` would always run both branches there.
+    """
+    return repeat(lambda s: s[1], lambda _: (compute(), np.False_), (otherwise, condition))[0]
 
 
 def choose(condition: AnyArray, if_true: T, if_false: T) -> T:

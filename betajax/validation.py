@@ -12,7 +12,7 @@ import numpy as np
 from betajax.blocks import FILLER
 from betajax.cells import Cells, Traits, plain_cells
 from betajax.families.base import Family, Prior, Rule
-from betajax.tracing import AnyArray, is_traced, jit_if_traced, namespace
+from betajax.tracing import AnyArray, is_spread, is_traced, jit_unless_on_host, namespace
 
 MAX_COMPONENTS = 1_000
 MAX_PARAMETERS = 10_000_000
@@ -29,6 +29,10 @@ class InvalidValueError(ValueError):
     def __str__(self) -> str:
         place = "" if self.column is None else f", column {self.column!r}"
         return f"Row {self.row}{place} {self.fault}"
+
+    def shifted(self, rows: int) -> "InvalidValueError":
+        """Return the same error for a table that has `rows` more rows before it."""
+        return InvalidValueError(self.row + rows, self.column, self.fault)
 
     def named(self, names: Sequence[str] | None) -> "InvalidValueError":
         """Return the same error with the column's name for its position."""
@@ -48,18 +52,22 @@ class Checked(NamedTuple):
         The sample weights.
     valid : (N,) or None
         Whether each row is valid or has no weight. None if that is certain.
+    log_priors : (N, K) or None
+        The logarithms of each row's own factors on the mixing weights.
     """
 
     x: AnyArray
-    weights: AnyArray | None
-    valid: AnyArray | None
+    weights: AnyArray
+    valid: AnyArray
+    log_priors: AnyArray = None
 
 
-def as_floats(values: Any, dtype: Any = None) -> AnyArray:
+def as_floats(values: Any, dtype: Any = None, *, keep_spread: bool = False) -> AnyArray:
     """Return a NumPy array, or a tracer, in the dtype that JAX gives `values`, at least float32."""
     if isinstance(values, np.ma.MaskedArray):
         values = values.astype(np.result_type(values, np.float32)).filled(np.nan)
-    array = jnp.asarray(values) if is_traced(values) else np.asarray(values)
+    stays = is_traced(values) or (keep_spread and is_spread(values))
+    array = jnp.asarray(values) if stays else np.asarray(values)
     if array.dtype.kind == "c":
         raise ValueError("Complex data not supported.")
     return array.astype(dtype or _float_dtype(array.dtype), copy=False)
@@ -75,7 +83,9 @@ def is_sparse(x: Any) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x)
 
 
-def as_rows(family: Family, x: Any, n_columns: int | None = None) -> AnyArray:
+def as_rows(
+    family: Family, x: Any, n_columns: int | None = None, *, keep_spread: bool = False
+) -> AnyArray:
     """Return `x` as floats with one row a sample, or raise `ValueError` if it is misshapen."""
     if not isinstance(family, Family):
         raise TypeError(f"family must be an instance such as betajax.Beta(); got {family!r}.")
@@ -86,7 +96,7 @@ def as_rows(family: Family, x: Any, n_columns: int | None = None) -> AnyArray:
         x.sum_duplicates()
         x = x.tocoo()
     else:
-        x = as_floats(x)
+        x = as_floats(x, keep_spread=keep_spread)
         if x.ndim == family.row_rank:
             x = x[:, None]
     if x.ndim != family.row_rank + 1:
@@ -107,13 +117,13 @@ def as_weights(sample_weight: Any, x: AnyArray, *, need_some: bool = False) -> A
     """Return the sample weights as an array, or raise `ValueError` if they are invalid."""
     if sample_weight is None:
         return None
-    weights = as_floats(sample_weight, x.dtype)
+    weights = as_floats(sample_weight, x.dtype, keep_spread=is_spread(x))
     if weights.shape != x.shape[:1]:
         raise ValueError(
             f"sample_weight has shape {weights.shape}, but x has {x.shape[0]} rows; "
             "give one weight a row."
         )
-    if not is_traced(weights):
+    if namespace(weights) is np:
         for broken, fault in [(~np.isfinite(weights), "not finite"), (weights < 0, "negative")]:
             if broken.any():
                 row = broken.argmax()
@@ -135,16 +145,34 @@ def check_rows(
                 fault = f"holds {values[at]:.15g}, {complaint}"
                 raise InvalidValueError(int(x.row[at]), int(x.col[at]), fault)
         return Checked(type(x)((values, x.coords), shape=x.shape), weights, None)
-    return _check_dense(family, x, weights, cells, Traits(edges=not clean))
+    data = _check_dense(family, x, weights, cells, Traits(edges=not clean))
+    if is_spread(x) and not is_traced(data):
+        if not data.valid.all():
+            _blame_shard(family, x, weights, cells, clean, int(data.valid.argmin()))
+        return data._replace(valid=None)
+    return data
 
 
-@jit_if_traced
+def _blame_shard(
+    family: Family, x: AnyArray, weights: AnyArray, cells: Cells, clean: bool, row: int
+) -> None:
+    """Fetch the one invalid row of sharded data, and raise its error."""
+    one = np.asarray(x[row])[None]
+    try:
+        check_rows(family, one, None, cells, clean)
+    except InvalidValueError as error:
+        raise error.shifted(row) from None
+    raise ValueError(f"sample_weight is negative or not finite in row {row}: {weights[row]}.")
+
+
+@jit_unless_on_host
 def _check_dense(
     family: Family, x: AnyArray, weights: AnyArray | None, cells: Cells, allowed: Traits
 ) -> Checked:
     xp = namespace(x, weights, cells)
     unit = x
     if family.row_rank == 1 and (xp is not np or (cells.bounds != (0, 1)).any()):
+        cells = cells if xp is np else jax.lax.stop_gradient(cells)
         unit = (x - cells.low) / cells.span
     with np.errstate(invalid="ignore", over="ignore"):
         rules = family.rules(unit, cells) + (
@@ -185,6 +213,45 @@ def _enforce(rule: Rule, x: np.ndarray, weights: np.ndarray | None) -> None:
 def new_cells(x: AnyArray, bounds: Any) -> Cells:
     """Return plain cells for the columns of `x`."""
     return plain_cells(x.shape[1:2], x.dtype, bounds)
+
+
+def as_log_priors(row_prior: Any, labels: Any, x: AnyArray, n_components: int) -> AnyArray | None:
+    """Return the logarithms of each row's factors on the weights, (N, K), or raise `ValueError`."""
+    if labels is not None:
+        if row_prior is not None:
+            raise ValueError("Give labels or row_prior, not both.")
+        known = as_floats(labels)
+        if known.shape != x.shape[:1] or not (
+            is_traced(known) or np.isin(known, range(-1, n_components)).all()
+        ):
+            raise ValueError(
+                f"labels must give each of the {x.shape[0]} rows a component from 0 to "
+                f"{n_components - 1}, or -1 where it is unknown."
+            )
+        row_prior = (known[:, None] == np.arange(n_components)) | (known[:, None] < 0)
+    if row_prior is None:
+        return None
+    factors = as_floats(row_prior, x.dtype)
+    if factors.shape != (x.shape[0], n_components):
+        raise ValueError(
+            f"row_prior must have shape {(x.shape[0], n_components)}; got {factors.shape}."
+        )
+    if not is_traced(factors) and not (
+        ((factors >= 0) & (factors < np.inf)).all() and factors.any(axis=1).all()
+    ):
+        raise ValueError("row_prior must be finite and ≥ 0, with a positive entry in every row.")
+    xp = namespace(factors)
+    return xp.where(factors == 0, -np.inf, xp.log(xp.where(factors == 0, 1, factors)))
+
+
+def as_fixed(fixed: Any, n_components: int) -> AnyArray | None:
+    """Return a mask of components, or raise `ValueError`."""
+    if fixed is None:
+        return None
+    mask = namespace(fixed).asarray(fixed)
+    if mask.shape != (n_components,) or mask.dtype != bool:
+        raise ValueError(f"fixed must be one True or False for each component; got {fixed!r}.")
+    return mask
 
 
 def as_resolution(resolution: Any, x: AnyArray) -> AnyArray | None:

@@ -3,12 +3,14 @@
 from betajax.families.base import Family
 from betajax.families.beta import Beta
 from betajax.families.counts import BetaBinomial, DirichletMultinomial
+from betajax.families.custom import CustomFamily
 from betajax.families.dirichlet import Dirichlet
 from betajax.families.multivariate_beta import MultivariateBeta
 
 __all__ = [
     "Beta",
     "BetaBinomial",
+    "CustomFamily",
     "Dirichlet",
     "DirichletMultinomial",
     "Family",

@@ -51,6 +51,15 @@ class Family(abc.ABC):
     counts_trials: ClassVar[bool] = False
     """Whether a row counts the outcomes of trials, whose chances `means` describes."""
 
+    takes_gaps: ClassVar[bool] = False
+    """Whether NaN entries are left out rather than refused."""
+    takes_shape_prior: ClassVar[bool] = True
+    """Whether `maximise` and `log_prior` apply the prior on the shapes."""
+    exact_m_step: ClassVar[bool] = True
+    """Whether `maximise` can never lower the likelihood."""
+    cost: ClassVar[float] = 1
+    """The work for one feature and component, in multiplications. It paces progress reports."""
+
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_static(cls)
 
@@ -103,6 +112,10 @@ class Family(abc.ABC):
     def log_densities(self, coefficients: PyTree, features: PyTree) -> Array:
         """Return the log-density of each row under each component, (K, B), less the offset."""
 
+    def pull_back(self, coefficients: PyTree, features: PyTree, members: Array) -> PyTree:
+        """Return the gradient of ⟨`members`, `log_densities`⟩ with respect to the coefficients."""
+        return jax.vjp(lambda c: self.log_densities(c, features), coefficients)[1](members)[0]
+
     def cell_correction(self, params: PyTree, x: AnyArray, encoding: Encoding) -> Array | float:
         """Return the log of the mean density over each row's cell, less that at its centre."""
         return 0.0
@@ -121,13 +134,17 @@ class Family(abc.ABC):
     def embed(self, features: PyTree, weights: Array, encoding: Encoding) -> AnyArray:
         """Return coordinates, (D, B), in which similar rows are near each other."""
 
-    def position(self, features: PyTree, encoding: Encoding) -> Array | None:
-        """Return each row's place in [0, 1], if neighbours may be replaced by their mean features."""
-        return None
+    def lies_on_a_line(self, cells: Cells) -> bool:
+        """Tell whether rows of nearly the same `position` may be replaced by their mean features."""
+        return False
+
+    def position(self, features: PyTree, encoding: Encoding) -> Array:
+        """Return each row's place in [0, 1], (B,), if the family `lies_on_a_line`."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def unconstrain(self, params: PyTree) -> PyTree:
-        """Map parameters to coordinates that may take any real value."""
+        """Map one component's parameters to coordinates that may take any real value."""
 
     @abc.abstractmethod
     def constrain(self, free: PyTree) -> PyTree:
@@ -135,11 +152,25 @@ class Family(abc.ABC):
 
     def log_prior(self, params: PyTree, cells: Cells, prior: Prior) -> Array:
         """Return each component's log prior, (K,), up to a constant."""
-        return jnp.zeros_like(self.means(params)[:, 0])
+        return jnp.zeros_like(flatten_components(params)[:, 0])
 
     def collapsed(self, params: PyTree, cells: Cells) -> Array:
         """Tell which components, (K,), have shrunk to a point."""
-        return jnp.zeros(len(self.means(params)), bool)
+        return jnp.zeros(len(flatten_components(params)), bool)
+
+    def movable(self, params: PyTree, cells: Cells) -> PyTree:
+        """Tell which unconstrained coordinates affect the likelihood and are not at a limit."""
+        return jax.tree.map(
+            lambda leaf: jnp.ones(leaf.shape, bool), jax.vmap(self.unconstrain)(params)
+        )
+
+    def sort_keys(self, params: PyTree) -> Array:
+        """Return what the components are ordered by, (K, d)."""
+        return self.means(params)
+
+    def advice(self, params: PyTree, cells: Cells) -> str:
+        """Return a warning if concrete fitted parameters show that another family suits the data."""
+        return ""
 
     def describe_constants(self, params: PyTree, cells: Cells) -> PyTree:
         """Give the columns that were left out parameters that reproduce their value."""
@@ -164,9 +195,9 @@ class Family(abc.ABC):
 
     # Questions
 
-    @abc.abstractmethod
     def means(self, params: PyTree) -> Array:
         """Return each component's mean on the unit scale, (K, d)."""
+        raise NotImplementedError(f"{self} does not define means().")
 
     def covariances(self, params: PyTree) -> Array:
         """Return each component's covariance matrix on the unit scale, (K, d, d)."""
@@ -179,6 +210,19 @@ class Family(abc.ABC):
             "marginal_shapes()."
         )
 
-    @abc.abstractmethod
     def sample(self, key: Array, params: PyTree, total_count: Array | None) -> Array:
         """Draw one row from each of the components in `params`, on the unit scale."""
+        raise NotImplementedError(f"{self} does not define sample().")
+
+
+def flatten_components(tree: PyTree) -> Array:
+    """Join the leaves into one matrix, keeping their first axis."""
+    return jnp.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)])
+
+
+def standardise(points: Array, weights: Array, seen: Array | None = None) -> Array:
+    """Give each coordinate of `points`, (D, B), mean 0 and variance 1. Unseen entries get 0."""
+    seen = jnp.ones_like(points) if seen is None else seen
+    n = jnp.maximum(seen @ weights, jnp.finfo(points.dtype).tiny)[:, None]
+    centred = seen * (points - (seen * points) @ weights[:, None] / n)
+    return centred * jax.lax.rsqrt(centred**2 @ weights[:, None] / n + 1e-14)

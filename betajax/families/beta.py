@@ -21,6 +21,7 @@ class Beta(ContinuousFamily):
     """
 
     paired = True
+    takes_gaps = True
 
     def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
         """Refuse values outside the bounds."""
@@ -78,6 +79,20 @@ class Beta(ContinuousFamily):
     def describe_constants(self, params: Array, cells: Cells) -> Array:
         """Give every component the same narrow Beta for a constant column."""
         return jnp.where(cells.varies[:, None], params, cells.constant)
+
+    def advice(self, params: np.ndarray, cells: Cells) -> str:
+        """Point fractions k/n with small, varying n to their own model."""
+        # Such a column has piles at both edges, whose cells are wider than its typical step.
+        piles = (cells.reach > 0.75 * cells.step[:, None]) & (cells.reach < 0.13)
+        fractions = piles.all(axis=1) & (cells.reach.min(axis=1) > 0.005) & (cells.step > 0)
+        found = np.argwhere(fractions & (params.max(axis=-1) < 0.25))
+        if len(found) == 0:
+            return ""
+        return (
+            f"Component {found[0, 0]} only describes the exact zeros and ones of column "
+            f"{found[0, 1]}. If the values are fractions k/n with small n, give the counts to "
+            "BetaBinomialMixture instead."
+        )
 
     def sample(self, key: Array, params: Array, total_count: Array | None) -> Array:
         """Draw one row from each of the components in `params`."""

@@ -14,12 +14,12 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding, Traits, at_edges, measure_cells, scaling_error
-from betajax.families.base import Family, Prior, Rule
+from betajax.families.base import Family, Prior, Rule, standardise
 from betajax.families.grouped import GroupedFamily
 from betajax.families.shapes import Information, information, is_collapsed, solve_shapes
 from betajax.special import betaln, log_betainc
 from betajax.special.gamma import log_normaliser
-from betajax.tracing import AnyArray, PyTree, is_traced, may_hold, namespace
+from betajax.tracing import AnyArray, PyTree, is_traced, may_hold
 
 
 class Natural(NamedTuple):
@@ -113,13 +113,13 @@ class ContinuousFamily(GroupedFamily):
 
     def find_traits(self, x: AnyArray, cells: Cells) -> Traits:
         """Look for edge values, gaps and steps."""
-        if namespace(x, cells) is not np:
-            return Traits(edges=True, gaps=self.paired, ties=True)
+        if is_traced(x, cells):
+            return Traits(edges=True, gaps=self.takes_gaps, ties=True)
         extremes = np.array([x.min(), x.max()])
         gaps = bool(np.isnan(extremes).any())
         # Two scalars rule edges out far more quickly than a look at every value.
         edges = gaps or np.any(at_edges(np.tile(extremes, (x.shape[1], 1)), cells))
-        edges = edges and np.any(np.logical_or(*at_edges(x.T, cells)))
+        edges = edges and any(side.any() for side in at_edges(x.T, cells))
         return Traits(edges=bool(edges), gaps=gaps, ties=may_hold(cells.step > 0))
 
     def features(self, x: Array, encoding: Encoding) -> tuple[Array, Array]:
@@ -138,7 +138,7 @@ class ContinuousFamily(GroupedFamily):
         self, features: Array, encoding: Encoding
     ) -> tuple[Array, Array | None, Array | None]:
         """Undo the stacking in `features`."""
-        n_groups, n_parts = self.parts_in_use(encoding.cells).shape
+        n_groups, n_parts = self.layout(len(encoding.cells.step))
         parts, rest = jnp.split(features, [n_groups * n_parts])
         edges, observed = jnp.split(rest, [len(rest) - n_groups * encoding.traits.gaps])
         return (
@@ -197,16 +197,15 @@ class ContinuousFamily(GroupedFamily):
         parts, edges, observed = self._split(features, encoding)
         roots = jnp.sqrt(self.shares(parts, edges)) * self.parts_in_use(encoding.cells)[..., None]
         points = roots[:, 0] - roots[:, 1] if self.paired else roots[0]
-        seen = jnp.ones_like(points) if observed is None else observed
-        n = jnp.maximum(seen @ weights, np.finfo(points.dtype).tiny)[:, None]
-        centred = seen * (points - (seen * points) @ weights[:, None] / n)
-        return centred * jax.lax.rsqrt(centred**2 @ weights[:, None] / n + 1e-14)
+        return standardise(points, weights, observed)
 
-    def position(self, features: Array, encoding: Encoding) -> Array | None:
-        """Order the rows by their logit, if that is all there is to them."""
+    def lies_on_a_line(self, cells: Cells) -> bool:
+        """Tell whether a row is one pair of parts."""
+        return self.layout(len(cells.step)) == (1, 2)
+
+    def position(self, features: Array, encoding: Encoding) -> Array:
+        """Order the rows by their logit, with edges and gaps in places of their own."""
         parts, edges, observed = self._split(features, encoding)
-        if parts.shape[:2] != (1, 2):
-            return None
         logit = parts[0, 0] - parts[0, 1]
         place = 0.5 + 0.48 * logit / (8 + jnp.abs(logit))
         if edges is not None:

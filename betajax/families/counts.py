@@ -1,6 +1,6 @@
 """Dirichlet-multinomial and beta-binomial distributions: one likelihood for tables of counts."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +64,7 @@ class CountFamily(GroupedFamily):
     """
 
     counts_trials = True
+    cost: ClassVar[float] = 30
 
     def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
         """Refuse whatever is not a count."""
@@ -84,7 +85,7 @@ class CountFamily(GroupedFamily):
         else:
             counts = jnp.moveaxis(self.groups(x), 0, -1)
             table = Table(counts, counts.sum(axis=1))
-        ones = jnp.ones((1, *self.parts_in_use(encoding.cells).shape), x.dtype)
+        ones = jnp.ones((1, *self.layout(x.shape[1])), x.dtype)
         return table, -self.log_densities(Terms(ones, ones[..., 0]), table)[0]
 
     def natural(self, params: Array, cells: Cells) -> Terms:

@@ -36,6 +36,10 @@ class GroupedFamily(Family):
             raise ValueError(f"The shapes in params must be positive; got {np.nanmin(params)}.")
         return shape[1]
 
+    def layout(self, n_columns: int) -> tuple[int, int]:
+        """Return the numbers of groups and of parts, G and P."""
+        return (n_columns, 2) if self.paired else (1, n_columns)
+
     def groups(self, params: Array) -> Array:
         """View `params` as (K, G, P)."""
         return params if self.paired else params[:, None, :]
@@ -45,10 +49,9 @@ class GroupedFamily(Family):
         return groups if self.paired else groups[:, 0, :]
 
     def parts_in_use(self, cells: Cells) -> Array:
-        """Tell which parts, broadcast to (G, P), belong to columns that vary."""
-        return self.groups(
-            jnp.stack([cells.varies] * 2, -1)[None] if self.paired else cells.varies[None]
-        )[0]
+        """Tell which parts, (G, P), belong to columns that vary."""
+        varies = cells.varies[:, None] if self.paired else cells.varies
+        return jnp.broadcast_to(varies, self.layout(len(cells.step)))
 
     def used_shapes(self, params: Array, cells: Cells) -> Array:
         """Return the shapes as (K, G, P), with 0 for the parts that are left out."""
@@ -84,6 +87,10 @@ class GroupedFamily(Family):
         # Snapping keeps a shape at its limit through a round trip by the logarithm.
         shapes = jnp.where(shapes < MIN_SHAPE * 1.0001, MIN_SHAPE, shapes)
         return jnp.where(shapes > MAX_SHAPE * 0.9999, MAX_SHAPE, shapes)
+
+    def movable(self, params: Array, cells: Cells) -> Array:
+        """Tell which shapes are in use and not at a limit."""
+        return self.ungroup(self.used_shapes(params, cells) > MIN_SHAPE) & (params < MAX_SHAPE)
 
     def log_prior(self, params: Array, cells: Cells, prior: Prior) -> Array:
         """Return the Gamma prior's log-density over log a, (K,), up to a constant."""

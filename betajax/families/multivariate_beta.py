@@ -24,6 +24,10 @@ class MultivariateBeta(ContinuousFamily):
         """Return one less than the number of shapes."""
         return super().n_columns(params, batch_rank) - 1
 
+    def layout(self, n_columns: int) -> tuple[int, int]:
+        """Return one group, with a part for each column and the shared one."""
+        return 1, n_columns + 1
+
     def parts_in_use(self, cells: Cells) -> Array:
         """Keep the shared part always. Dropping another one integrates its column out."""
         return jnp.append(cells.varies, True)[None]

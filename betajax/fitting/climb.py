@@ -1,7 +1,7 @@
 """One run of accelerated EM, from a start to the nearest maximum."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,17 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from betajax.cells import GOLDEN
-from betajax.em import expect, expected_log_likelihood, inner_products, maximise
-from betajax.families.base import Family
+from betajax.coordinates import Unconstrained, constrain, unconstrain
+from betajax.em import Statistics, inner_products, maximise
+from betajax.families.base import flatten_components
 from betajax.fitting import quasi_newton
+from betajax.fitting.job import Rules
 from betajax.fitting.problem import Problem
-from betajax.mixture import assemble
-from betajax.tracing import AnyArray, PyTree, is_traced, repeat
+from betajax.information import ascent, log_prior
+from betajax.mixture import Mixture, assemble
+from betajax.tracing import AnyArray, PyTree, choose, is_traced, to_host
+
+Callback: TypeAlias = Callable[[int, float], Any]
 
 CALM_STEPS = 3
 """Steps in a row on which the estimated remaining gain must be below the tolerance."""
@@ -23,6 +28,8 @@ _STEPS_AFTER_COLLAPSE = 20
 _EMPTY = 0.05
 """A component with less than this many rows is empty."""
 _SHORTEN = 0.3
+_OPTIMISM = 300
+"""A trial is hopeless if this many times its estimated remaining gain would not catch up."""
 _WORK_PER_STRETCH = 2e8
 
 
@@ -33,10 +40,10 @@ class Spot(NamedTuple):
     params: PyTree
     point: Array
     """The unconstrained coordinates, as one vector."""
-    slopes: Array
+    slopes: AnyArray
     """The objective's gradient and the EM step, (2, n)."""
-    objective: Array
-    """The log-likelihood without its offset, plus the log prior."""
+    objective: AnyArray
+    """The log-likelihood without its offset, plus the log prior; −inf before the first pass."""
     log_likelihood: Array
     counts: Array
     collapsed: Array
@@ -47,187 +54,195 @@ class Run(NamedTuple):
 
     spot: Spot
     memory: Array
-    direction: Array
-    stride: Array
-    """The share of `direction` to try next; 0 asks for the plain EM step."""
-    n_iter: Array
-    calm: Array
+    step: AnyArray
+    """The move to try next."""
+    stride: AnyArray
+    """The share of `step` to try."""
+    leaping: AnyArray
+    """Whether `step` is accelerated, rather than EM's own."""
+    n_iter: AnyArray
+    calm: AnyArray
     """Progress towards a stop, which comes at `CALM_STEPS`."""
-    stopped: Array
-    history: Array
-    unsound: Array
+    stopped: AnyArray
+    history: AnyArray
+    unsound: AnyArray
     """Which components are empty, collapsed or copies of another, (K,)."""
 
 
-class Rules(NamedTuple):
-    """When a climb stops, and how it steps. All are dynamic, so that none causes a compilation."""
-
-    tol: AnyArray
-    max_iter: AnyArray
-    accelerate: AnyArray
-    bar: AnyArray
-    """Give up once this objective looks out of reach."""
+def _mixture(problem: Problem, weights: Array, params: PyTree) -> Mixture:
+    return assemble(problem.family, weights, params, problem.encoding.cells)
 
 
-def _coordinates(family: Family, weights: Array, params: PyTree) -> PyTree:
-    return jnp.log(jnp.maximum(weights, np.finfo(weights.dtype).tiny ** 0.5)), family.unconstrain(
-        params
-    )
+def _flatten(mixture: Mixture) -> Array:
+    return ravel_pytree(unconstrain(mixture))[0]
 
 
-def begin(family: Family, weights: Array, params: PyTree, history_size: int) -> Run:
+def begin(problem: Problem, weights: Array, params: PyTree, history_size: int) -> Run:
     """Return a run that will look at this start first. Components of weight 0 stay out of it."""
-    point = ravel_pytree(_coordinates(family, weights, params))[0]
-    nothing = jnp.full((), -jnp.inf, point.dtype)
-    no, none = jnp.zeros((), bool), jnp.zeros(len(weights), bool)
-    spot = Spot(
-        weights,
-        params,
-        point,
-        jnp.zeros((2, len(point)), point.dtype),
-        nothing,
-        nothing,
-        weights,
-        none,
+    point = _flatten(_mixture(problem, weights, params))
+    zero, still = jnp.zeros((), point.dtype), jnp.zeros_like(point)
+    no, none, unknown = jnp.zeros((), bool), jnp.zeros(len(weights), bool), zero - jnp.inf
+    return Run(
+        spot=Spot(
+            weights, params, point, jnp.stack([still, still]), unknown, unknown, weights, none
+        ),
+        memory=quasi_newton.empty_memory(point),
+        step=still,
+        stride=zero + 1,
+        leaping=no,
+        n_iter=jnp.int32(-1),
+        calm=zero,
+        stopped=no,
+        history=jnp.full(history_size, jnp.nan, point.dtype),
+        unsound=none,
     )
-    zero = jnp.zeros((), point.dtype)
-    history = jnp.full(history_size, jnp.nan, point.dtype)
-    memory = quasi_newton.empty_memory(point)
-    return Run(spot, memory, jnp.zeros_like(point), zero, jnp.int32(-1), zero, no, history, none)
 
 
-def _survey(problem: Problem, free: PyTree, active: Array) -> tuple[Spot, Array, Array]:
-    """Make one pass. Also return the rounding noise of the objective and of the remaining gain."""
-    family, cells, prior = problem.family, problem.encoding.cells, problem.prior
-
-    def decode(free: PyTree) -> PyTree:
-        logits = jnp.where(active, jnp.maximum(free[0], free[0].max() - 60), -jnp.inf)
-        return assemble(family, jax.nn.softmax(logits), family.constrain(free[1]), cells)
-
-    def log_prior(mixture: PyTree) -> Array:
-        mixing = prior.extra_count * jnp.log(jnp.where(active, mixture.weights, 1))
-        return jnp.where(active, mixing + family.log_prior(mixture.params, cells, prior), 0).sum()
-
-    mixture, to_free = jax.vjp(decode, free)
-    stats = expect(
-        mixture, problem.encoding, (problem.features, problem.weights), lambda b: (*b, 0)
+def hand_over(run: Run) -> Run:
+    """Move a run from a summary to more data. It keeps the curvature that it has learnt."""
+    dtype = run.stride.dtype
+    calm = to_host(run.calm)
+    unseen = run.spot._replace(objective=np.array(-np.inf, dtype))
+    return run._replace(
+        spot=unseen,
+        step=np.zeros(run.step.shape, dtype),
+        stride=np.ones((), dtype),
+        leaping=np.False_,
+        n_iter=np.int32(0),
+        calm=calm.clip(max=CALM_STEPS - 1),
+        stopped=np.False_,
+        history=np.full(run.history.shape, np.nan, dtype),
     )
-    ascent = jax.grad(lambda m: expected_log_likelihood(m, stats) + log_prior(m))(mixture)
-    updated = maximise(mixture, stats, prior)
-    point = ravel_pytree(_coordinates(family, mixture.weights, mixture.params))[0]
-    em_step = ravel_pytree(_coordinates(family, updated.weights, updated.params))[0] - point
-    # A coordinate that the M-step leaves alone is held at a limit.
-    gradient = jnp.where(em_step == 0, 0, ravel_pytree(to_free(ascent)[0])[0])
 
-    eps = np.finfo(point.dtype).eps
-    magnitudes = jax.tree.map(jnp.abs, (stats.sums, family.natural(mixture.params, cells)))
-    errors = eps * inner_products(*magnitudes)
-    noise = 4 * (errors.sum() + eps * jnp.abs(stats.log_likelihood))
-    floor = (errors**2 / jnp.maximum(stats.counts, 1) + 100 * eps**2 * stats.counts).sum() / 2
+
+def next_mixture(problem: Problem, run: Run) -> tuple[Mixture, Unconstrained]:
+    """Return the mixture that the run wants a pass for, and its coordinates."""
+    here = _mixture(problem, run.spot.weights, run.spot.params)
+    free = ravel_pytree(unconstrain(here))[1](run.spot.point + run.stride * run.step)
+    return constrain(here, free), free
+
+
+def _survey(
+    problem: Problem, mixture: Mixture, free: Unconstrained, stats: Statistics
+) -> tuple[Spot, Array, Array]:
+    """Digest one pass. Also return the rounding noise of the objective and of the remaining gain."""
+    family, cells = problem.family, problem.encoding.cells
+    point = _flatten(mixture)
+    em_step = _flatten(maximise(mixture, stats, problem.prior, problem.fixed)) - point
+    # A coordinate that the M-step leaves alone is fixed, or held at a limit.
+    gradient = jnp.where(em_step == 0, 0, ascent(mixture, free, stats, problem.prior))
     spot = Spot(
         mixture.weights,
         mixture.params,
         point,
         jnp.stack([gradient, em_step]),
-        stats.log_likelihood + log_prior(mixture),
+        stats.log_likelihood + log_prior(mixture, problem.prior),
         (stats.log_likelihood + problem.offset) * problem.unit,
         stats.counts,
-        family.collapsed(mixture.params, cells) & active,
+        family.collapsed(mixture.params, cells) & (mixture.weights > 0),
     )
+
+    eps = np.finfo(point.dtype).eps
+    errors = eps * inner_products(
+        *jax.tree.map(jnp.abs, (stats.sums, family.natural(mixture.params, cells)))
+    )
+    noise = 4 * (errors.sum() + eps * jnp.abs(stats.log_likelihood))
+    floor = (errors**2 / jnp.maximum(stats.counts, 1) + 100 * eps**2 * stats.counts).sum() / 2
     return spot, noise, floor
 
 
-def _step(problem: Problem, run: Run, rules: Rules) -> Run:
-    """Try one move. Keep it if the objective rose; otherwise shorten it, or fall back on EM."""
-    old, plain = run.spot, run.stride == 0
-    unravel = ravel_pytree(_coordinates(problem.family, old.weights, old.params))[1]
-    attempt = old.point + jnp.where(plain, old.slopes[1], run.stride * run.direction)
-    new, noise, floor = _survey(problem, unravel(attempt), old.weights > 0)
+def absorb(problem: Problem, run: Run, rules: Rules, stats: Statistics) -> Run:
+    """Judge the move to `next_mixture`, given the statistics there, and plan the next one.
 
-    move, rise = new.point - old.point, new.objective - old.objective
+    A leap that fails is shortened once and then dropped for the EM step, with the memory that
+    misled it. The EM step itself fails only for a family whose M-step is inexact.
+    """
+    old = run.spot
+    new, noise, floor = _survey(problem, *next_mixture(problem, run), stats)
+    first, move = jnp.isneginf(old.objective), new.point - old.point
+    change = new.objective - old.objective
     # Where rounding hides the change in the objective, the slopes at both ends still show it.
-    rise = jnp.where(jnp.abs(rise) > noise, rise, (old.slopes[0] + new.slopes[0]) @ move / 2)
-    finite = jnp.isfinite(new.objective + new.slopes.sum())
-    # Only EM itself may collapse a component: a leap past the limit would gain without bound.
-    accepted = finite & (plain | ((rise >= 0) & ~new.collapsed.any()))
-    spot = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), new, old)
-    first = jnp.isneginf(old.objective)
+    rise = jnp.where(jnp.abs(change) > noise, change, (old.slopes[0] + new.slopes[0]) @ move / 2)
+    # Only EM may collapse a component: a leap past the limit would gain without bound.
+    better = jnp.where(run.leaping, (rise >= 0) & ~new.collapsed.any(), change >= -noise)
+    accepted = better & jnp.isfinite(new.objective + new.slopes.sum())
+    spot = choose(accepted, new, old)
 
-    expected_fall = jnp.where(plain, 1, run.stride) * old.slopes
-    learnt = quasi_newton.remember(run.memory, move, old.slopes - new.slopes, expected_fall)
-    give_up_leap = ~accepted & (run.stride < 1)
-    memory = jnp.where(accepted & ~first, learnt, jnp.where(give_up_leap, 0, run.memory))
+    learnt = quasi_newton.remember(
+        run.memory, move, old.slopes - new.slopes, run.stride * old.slopes
+    )
+    misled = ~accepted & run.leaping & (run.stride < 1)
+    memory = jnp.where(accepted & ~first, learnt, jnp.where(misled, 0, run.memory))
     gradient, em_step = spot.slopes
-    direction = jnp.where(em_step == 0, 0, quasi_newton.direction(memory, gradient, em_step))
-    slope, em_slope = gradient @ direction, gradient @ em_step
+    leap = jnp.where(em_step == 0, 0, quasi_newton.direction(memory, gradient, em_step))
+    slope, em_slope = gradient @ leap, gradient @ em_step
+    leaping = rules.accelerate & (slope > 0) & ~spot.collapsed.any() & (accepted | run.leaping)
+    leaping &= memory[-1, 0].any()
+    stride = jnp.where(accepted | (leaping != run.leaping), 1, _SHORTEN * run.stride)
 
-    may_leap = rules.accelerate & (slope > 0) & ~spot.collapsed.any() & ~give_up_leap
-    may_leap &= memory[-1, 0].any()
-    stride = jnp.where(may_leap, jnp.where(accepted, 1, _SHORTEN * run.stride), 0)
-
-    # With plain EM the gains shrink geometrically, so their sum follows from the last two.
+    # Plain EM's gains shrink geometrically, so their sum follows from the last two.
     rate = jnp.clip(em_slope / (old.slopes[0] @ old.slopes[1]), 0, 0.9999)
     geometric = em_slope / (1 - jnp.where(first | ~(em_slope > 0), 0, rate))
     remaining = jnp.where(rules.accelerate, jnp.maximum(slope, em_slope) / 2, geometric)
     remaining = jnp.where(first, remaining, jnp.maximum(remaining, rise / 4))
     settled = (remaining <= rules.tol + floor) | (em_slope <= floor / 4)
-    calm = jnp.where(accepted, jnp.where(settled, run.calm + 1, 0), run.calm)
-    calm = jnp.where(spot.collapsed.any(), run.calm + CALM_STEPS / _STEPS_AFTER_COLLAPSE, calm)
+    hopeless = spot.objective + _OPTIMISM * remaining < rules.bar
+    stuck = ~run.leaping & (run.stride < 1e-3)
+    calm = jnp.where(accepted, jnp.where(settled | hopeless, run.calm + 1, 0), run.calm + stuck)
+    # After a collapse the other components get a few more steps, unless a sound run is at hand.
+    fading = jnp.where(jnp.isfinite(rules.bar), CALM_STEPS, CALM_STEPS / _STEPS_AFTER_COLLAPSE)
+    calm = jnp.where(spot.collapsed.any(), run.calm + fading, calm)
 
     n_iter = run.n_iter + 1
-    hopeless = accepted & (n_iter >= HOPE[0]) & (spot.objective + HOPE[1] * remaining < rules.bar)
-    hopeless |= spot.collapsed.any() & jnp.isfinite(rules.bar)
-    stopped = (calm >= CALM_STEPS) | (n_iter >= rules.max_iter) | hopeless | (plain & ~finite)
-    history = run.history.at[jnp.maximum(n_iter - 1, 0)].set(spot.log_likelihood, mode="drop")
-    return Run(
-        spot,
-        memory,
-        direction,
-        stride.astype(rise.dtype),
-        n_iter,
-        calm,
-        stopped,
-        history,
-        run.unsound,
+    return run._replace(
+        spot=spot,
+        memory=memory,
+        step=jnp.where(leaping, leap, em_step),
+        stride=stride,
+        leaping=leaping,
+        n_iter=n_iter,
+        calm=calm,
+        stopped=(calm >= CALM_STEPS) | (n_iter >= rules.max_iter) | (first & ~accepted),
+        history=run.history.at[jnp.maximum(n_iter - 1, 0)].set(spot.log_likelihood, mode="drop"),
     )
 
 
-HOPE = [4, 30]
-
-
-def _unsound(family: Family, spot: Spot) -> Array:
-    """Tell which components are empty, collapsed, or the same as an earlier one."""
-    leaves = jax.tree.leaves(family.unconstrain(spot.params))
-    free = jnp.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])
+def mark_unsound(problem: Problem, run: Run) -> Run:
+    """Note which components are empty, collapsed, or the same as an earlier one."""
+    spot = run.spot
+    free = flatten_components(unconstrain(_mixture(problem, spot.weights, spot.params)).params)
     # Three fixed projections tell components apart without an array of K × K × parameters.
     probes = np.sin(np.arange(1, 4) * np.arange(1, free.shape[1] + 1)[:, None] / GOLDEN)
     marks = jnp.matmul(free, probes.astype(free.dtype), precision="highest")
     copies = jnp.tril((jnp.abs(marks[:, None] - marks) < 1e-4).all(axis=-1), -1).any(axis=1)
     faulty = spot.collapsed | copies | ~(spot.counts > _EMPTY) | ~jnp.isfinite(spot.objective)
-    return faulty & (spot.weights != 0)
+    return run._replace(unsound=faulty & (spot.weights != 0))
 
 
 @jax.jit
-def advance(problem: Problem, run: Run, rules: Rules, until: Array) -> Run:
-    """Climb until the run stops or reaches iteration `until`."""
-    run = jax.lax.while_loop(
-        lambda run: ~run.stopped & (run.n_iter < until), lambda run: _step(problem, run, rules), run
-    )
-    return run._replace(unsound=_unsound(problem.family, run.spot))
+def advance(problem: Problem, run: Run, rules: Rules, most: Array) -> Run:
+    """Climb until the run stops, or for `most` iterations."""
+    start = run.n_iter
+
+    def iterate(run: Run) -> Run:
+        return absorb(problem, run, rules, problem.expect(next_mixture(problem, run)[0]))
+
+    run = jax.lax.while_loop(lambda run: ~run.stopped & (run.n_iter - start < most), iterate, run)
+    return mark_unsound(problem, run)
 
 
-def climb(problem: Problem, run: Run, rules: Rules, report: Callable[[Run], None] | None) -> Run:
+def climb(problem: Problem, run: Run, rules: Rules, callback: Callback | None) -> Run:
     """Climb to the end. On the host it goes in stretches, to report and to answer Ctrl-C."""
     if is_traced(problem, run, rules):
         return advance(problem, run, rules, np.int32(np.iinfo(np.int32).max))
-    size = sum(leaf.size for leaf in jax.tree.leaves(problem.features)) + 10 * problem.weights.size
-    work = size * len(run.unsound) + 500 * run.direction.size
-    stretch = int(min(_WORK_PER_STRETCH / work + 1, 1000))
-
-    def go(run: Run) -> Run:
-        run = advance(problem, run, rules, np.int32(int(run.n_iter) + stretch))
-        if report is not None:
-            report(run)
-        return run
-
-    return repeat(lambda run: not run.stopped, go, run)
+    size = (
+        sum(leaf.size for leaf in jax.tree.leaves(problem.blocks))
+        + 10 * problem.blocks.weights.size
+    )
+    work = problem.family.cost * size * len(run.unsound) + 500 * run.step.size
+    stretch = np.int32(min(_WORK_PER_STRETCH / work + 1, 1000))
+    while not np.asarray(run.stopped):
+        before, run = run.n_iter, advance(problem, run, rules, stretch)
+        if callback is not None:
+            callback(int(run.n_iter) - int(before), float(run.spot.log_likelihood))
+    return run

@@ -1,8 +1,6 @@
 """`fit`: check the data, search for a start, climb to the maximum and report."""
 
-import enum
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,92 +8,17 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from betajax.blocks import pad_rows, padded_size
-from betajax.cells import Cells, Encoding, Traits
 from betajax.families import Beta
-from betajax.families.base import Family, Prior
-from betajax.fitting.climb import CALM_STEPS, Rules, Run, begin, climb
-from betajax.fitting.problem import prepare
+from betajax.families.base import Family
+from betajax.fitting.climb import Callback, Run, begin, climb
+from betajax.fitting.implicit import attach_derivatives
+from betajax.fitting.job import MAX_ITER, N_INIT, TOL, Job, plan
+from betajax.fitting.problem import Problem, prepare
+from betajax.fitting.result import FitResult, conclude
 from betajax.fitting.search import outranks, search
-from betajax.mixture import Mixture, assemble, cast, check_mixture, sum_log_probs
-from betajax.tracing import AnyArray, choose, is_traced, jit_if_traced, repeat, to_host
-from betajax.validation import (
-    Checked,
-    as_floats,
-    as_prior,
-    as_resolution,
-    as_rows,
-    as_weights,
-    check_count,
-    check_rows,
-    check_size,
-    new_cells,
-)
-
-N_INIT = 2
-TOL = 1e-3
-MAX_ITER = 1000
-_HISTORY_SIZE = 1024
-
-
-class Status(enum.IntEnum):
-    """How a fit ended. ``result.status == Status.CONVERGED`` also works under a trace."""
-
-    CONVERGED = 0
-    """The estimated remaining gain is below `tol`."""
-    MAX_ITER = 1
-    """The iterations ran out first."""
-    DEGENERATE = 2
-    """In every start, some component emptied, collapsed or copied another."""
-    INVALID_INPUT = 3
-    """Traced data was invalid. The parameters and the likelihood are NaN."""
-
-
-class FitResult(NamedTuple):
-    """What `fit` returns. Every field describes the one run that was kept.
-
-    Attributes
-    ----------
-    mixture : Mixture
-    log_likelihood : ()
-        Equal to `log_likelihood` of the mixture on the training data.
-    n_iter : ()
-        Its iterations on all the data. Those on a summary of large data are not counted.
-    status : ()
-        A `Status` value.
-    history : (≥ max_iter,)
-        The log-likelihood after each iteration, then NaN. With ties it is the bound that EM raises.
-    unsound : (K,)
-        The components that made the status `DEGENERATE`.
-    """
-
-    mixture: Mixture
-    log_likelihood: Array
-    n_iter: Array
-    status: Array
-    history: Array
-    unsound: Array
-
-    def __repr__(self) -> str:
-        single = isinstance(self.status, np.ndarray | Array) and self.status.shape == ()
-        status = Status(int(self.status)).name if single and not is_traced(self) else self.status
-        return (
-            f"FitResult(status={status}, log_likelihood={self.log_likelihood}, "
-            f"n_iter={self.n_iter}, mixture={self.mixture})"
-        )
-
-
-class Job(NamedTuple):
-    """Checked data and settings: all of a fit that does not depend on the number of components."""
-
-    family: Family
-    data: Checked
-    encoding: Encoding
-    prior: Prior
-    rules: Rules
-    n_init: AnyArray
-    history: AnyArray
-    """An empty history, whose size is static."""
+from betajax.mixture import Mixture, cast, check_mixture
+from betajax.tracing import AnyArray, choose, is_traced, only_if, to_host
+from betajax.validation import check_count
 
 
 def fit(
@@ -106,6 +29,9 @@ def fit(
     family: Family | None = None,
     sample_weight: ArrayLike | None = None,
     init: Mixture | None = None,
+    fixed: Any = None,
+    labels: ArrayLike | None = None,
+    row_prior: ArrayLike | None = None,
     n_init: int = N_INIT,
     tol: float = TOL,
     max_iter: int = MAX_ITER,
@@ -115,18 +41,21 @@ def fit(
     weight_concentration_prior: float | None = None,
     shape_prior: tuple[float, float] | None = None,
     clean: bool = False,
-    callback: Callable[[], Any] | None = None,
+    devices: Any = None,
+    callback: Callback | None = None,
 ) -> FitResult:
     """Fit a mixture by maximum likelihood.
 
     Starts are tried on a summary of the data and improved by split-and-merge moves; the best is
-    then finished on all of it. Exact zeros and ones, rounding and gaps need no option.
+    then finished on all of it. Exact zeros and ones, rounding and gaps need no option. It works under
+    `jit` and `vmap`, and is differentiable in `x`, `sample_weight` and the priors.
 
     Parameters
     ----------
     key : PRNG key
     x : array_like, shape (N, d) or (N,)
-        The data. Its dtype, at least float32, is that of the computation.
+        The data. Its dtype, at least float32, is that of the computation. An array that is sharded
+        by rows is fitted where it lies.
     n_components : int
         The number of components, K. Static under `jit`.
     family : Family, optional
@@ -136,6 +65,12 @@ def fit(
     init : Mixture, optional
         A mixture to go on from, whose order of components is kept. If it is not finite, or leads
         to a degenerate fit, the fit starts afresh.
+    fixed : array_like of bool, shape (K,), optional
+        The components of `init` whose parameters stay as they are. Their weights are still fitted.
+    labels : array_like of int, shape (N,), optional
+        The component of each row where it is known, and −1 elsewhere.
+    row_prior : array_like, shape (N, K), optional
+        Factors ≥ 0 on the mixing weights, row by row. `labels` is the case of zeros and ones.
     n_init : int, default 2
         The number of k-means++ starts.
     tol : float, default 1e-3
@@ -157,8 +92,11 @@ def fit(
     clean : bool, default False
         Promise that `x` has no edge values, no gaps and no ties, which makes a traced call cheaper.
         Eager calls find that out for themselves.
+    devices : sequence of Device, optional
+        Split the rows of concrete, dense data over these devices.
     callback : callable, optional
-        Called without arguments every fraction of a second of an eager fit, to show progress.
+        An eager fit calls it several times a second, with the passes made since the last call and
+        the current log-likelihood.
 
     Returns
     -------
@@ -179,21 +117,18 @@ def fit(
     True
     """
     n_components = check_count("n_components", n_components, 1)
-    if init is not None:
-        check_mixture(init)
-        family = init.family if family is None else family
-        bounds = init.cells.bounds if bounds is None else bounds
-        if (init.family, init.n_components) != (family, n_components):
-            raise ValueError(
-                f"init has {init.n_components} components of {init.family}, but the fit asks for "
-                f"{n_components} of {family}."
-            )
+    family, bounds = model_of(init, n_components, family, bounds)
+    if fixed is not None and init is None:
+        raise ValueError("fixed needs init, which gives the fixed components their parameters.")
     job = plan(
         x,
         n_components,
-        family=Beta() if family is None else family,
+        family=family,
         n_columns=None if init is None else init.n_columns,
         sample_weight=sample_weight,
+        labels=labels,
+        row_prior=row_prior,
+        fixed=fixed,
         n_init=n_init,
         tol=tol,
         max_iter=max_iter,
@@ -203,6 +138,7 @@ def fit(
         weight_concentration_prior=weight_concentration_prior,
         shape_prior=shape_prior,
         clean=clean,
+        devices=devices,
     )
     init = None if init is None else cast(init, job.data.x.dtype)
     if is_traced(key, job, init):
@@ -210,53 +146,19 @@ def fit(
     return carry_out(key, job, np.ones(n_components, bool), init, callback)
 
 
-def plan(
-    x: Any,
-    n_components: int,
-    *,
-    family: Family,
-    n_columns: int | None = None,
-    sample_weight: Any = None,
-    n_init: int = N_INIT,
-    tol: float = TOL,
-    max_iter: int = MAX_ITER,
-    accelerate: bool = True,
-    bounds: Any = None,
-    resolution: Any = None,
-    weight_concentration_prior: Any = None,
-    shape_prior: Any = None,
-    clean: bool = False,
-) -> Job:
-    """Check the arguments of `fit`, and look at how the data was recorded."""
-    x = as_rows(family, x, n_columns)
-    check_size(n_components, x)
-    max_iter, n_init = check_count("max_iter", max_iter, 1), check_count("n_init", n_init, 1)
-    tolerance = as_floats(tol, x.dtype)
-    if tolerance.shape or not (is_traced(tolerance) or tolerance >= 0):
-        raise ValueError(f"tol must be a number of nats ≥ 0; got {tol!r}.")
-    rules = Rules(tolerance, np.int32(max_iter), np.bool_(accelerate), np.array(-np.inf, x.dtype))
-    prior = as_prior(weight_concentration_prior, shape_prior, x.dtype)
-    resolution = as_resolution(0 if clean and resolution is None else resolution, x)
-
-    cells = new_cells(x, bounds)
-    data = check_rows(family, x, as_weights(sample_weight, x, need_some=True), cells, clean)
-    cells = _find_cells(family, data, cells, resolution)
-    traits = family.find_traits(data.x, cells)
-    if clean:
-        traits = Traits(ties=not is_traced(resolution) and bool(resolution.any()))
-    weights = np.ones(x.shape[0], x.dtype) if data.weights is None else data.weights
-    data = data._replace(weights=weights)
-    if not is_traced(data):
-        size = padded_size(x.shape[0])
-        data = Checked(pad_rows(family.pack(data.x), size), pad_rows(weights, size, 0), None)
-    history = np.empty(min(max(_HISTORY_SIZE, 2 ** (max_iter - 1).bit_length()), 2**16), bool)
-    return Job(family, data, Encoding(cells, traits), prior, rules, np.int32(n_init), history)
-
-
-@jit_if_traced
-def _find_cells(family: Family, data: Checked, cells: Cells, resolution: AnyArray | None) -> Cells:
-    x, weights = jax.lax.stop_gradient(data[:2]) if is_traced(data) else data[:2]
-    return family.find_cells(x, weights, cells, resolution)
+def model_of(
+    init: Mixture | None, n_components: int, family: Family | None, bounds: Any
+) -> tuple[Family, Any]:
+    """Return the family and the bounds, which default to those of `init`."""
+    if init is None:
+        return Beta() if family is None else family, bounds
+    check_mixture(init)
+    if init.n_components != n_components or family not in (None, init.family):
+        raise ValueError(
+            f"init has {init.n_components} components of {init.family}, but the fit asks for "
+            f"{n_components} of {family or init.family}."
+        )
+    return init.family, to_host(init.cells.bounds) if bounds is None else bounds
 
 
 def carry_out(
@@ -264,74 +166,37 @@ def carry_out(
     job: Job,
     active: AnyArray,
     init: Mixture | None = None,
-    callback: Callable[[], Any] | None = None,
+    callback: Callback | None = None,
 ) -> FitResult:
     """Fit the `active` components, (K,). The others get weight 0 and come last."""
-    job = job._replace(data=jax.device_put(job.data)) if not is_traced(job.data) else job
-    problem = prepare(job.family, job.encoding, job.data.x, job.data.weights, job.prior)
-    report = None if callback is None else lambda _: callback()
+    problem = prepare(job)
+    unlabelled = np.bool_(job.data.log_priors is None)
 
     def afresh() -> Run:
-        found = search(
-            key, problem, job.data.x, active, job.n_init, job.rules, len(job.history), report
-        )
-        return climb(problem, found, job.rules, report)
+        return climb(problem, search(key, job, problem, active, callback), job.rules, callback)
 
     if init is None:
-        return _conclude(job, afresh(), np.True_)
-
-    def retry(state: tuple[Run, AnyArray, AnyArray]) -> tuple[Run, AnyArray, AnyArray]:
-        fresh = afresh()
-        better = outranks(fresh, state[0], np.inf) | ~(to_host(state[0].spot.objective) > -np.inf)
-        return choose(better, fresh, state[0]), better, np.False_
-
-    warm = climb(problem, _warm_start(init, job.history), job.rules, report)
-    # A loop of at most one turn: unlike `lax.cond`, it stays idle under `vmap` if no member needs it.
-    run, renewed, _ = repeat(lambda s: s[2], retry, (warm, np.False_, to_host(warm.unsound).any()))
-    return _conclude(job, run, renewed)
-
-
-_carry_out_traced = jax.jit(carry_out)
+        return conclude(job, afresh(), unlabelled)
+    warm = climb(problem, warm_start(problem, init, job.history), job.rules, callback)
+    if job.fixed is not None:
+        return conclude(job, warm, np.False_)
+    fresh = only_if(to_host(warm.unsound).any(), afresh, warm)
+    renewed = outranks(fresh, warm, np.inf)
+    return conclude(job, choose(renewed, fresh, warm), renewed & unlabelled)
 
 
 @jax.jit
-def _warm_start(init: Mixture, history: Array) -> Run:
-    weights = jnp.maximum(init.weights, np.finfo(init.weights.dtype).tiny)
-    return begin(init.family, weights, init.params, len(history))
-
-
-@jax.jit
-def _conclude(job: Job, run: Run, reorder: Array) -> FitResult:
-    """Order the components, and say how the run ended."""
-    family, (cells, traits), spot = job.family, job.encoding, run.spot
-    params = family.describe_constants(spot.params, cells)
-    order = jnp.where(
-        reorder,
-        _order(family.means(spot.params), spot.weights, cells),
-        jnp.arange(len(spot.weights)),
-    )
-    weights, params, unsound = jax.tree.map(
-        lambda leaf: leaf[order], (spot.weights, params, run.unsound)
-    )
-    mixture = assemble(family, weights, params, cells)
-
-    log_likelihood = spot.log_likelihood
-    if traits.ties:
-        log_likelihood = sum_log_probs(mixture, job.data, Traits(traits.edges, traits.gaps))
-    status = jnp.where(run.calm >= CALM_STEPS, Status.CONVERGED, Status.MAX_ITER)
-    status = jnp.where(unsound.any(), Status.DEGENERATE, status)
+def _carry_out_traced(key: Array, job: Job, active: Array, init: Mixture | None) -> FitResult:
+    frozen, init = jax.lax.stop_gradient((job, init))
     if job.data.valid is not None:
-        valid = job.data.valid.all() & (job.data.weights > 0).any()
-        status = jnp.where(valid, status, Status.INVALID_INPUT)
-        weights, params, log_likelihood = jax.tree.map(
-            lambda leaf: jnp.where(valid, leaf, jnp.nan), (weights, params, log_likelihood)
-        )
-        mixture = assemble(family, weights, params, cells)
-    return FitResult(
-        mixture, log_likelihood, run.n_iter, status.astype(jnp.int32), run.history, unsound
-    )
+        # Invalid data must not hold up the rest of a batch.
+        max_iter = jnp.where(job.data.valid.all(), job.rules.max_iter, 0)
+        frozen = frozen._replace(rules=frozen.rules._replace(max_iter=max_iter))
+    return attach_derivatives(carry_out(key, frozen, active, init), job)
 
 
-def _order(means: Array, weights: Array, cells: Cells) -> Array:
-    """Sort by the mean of the first column that varies, then by all the columns together."""
-    return jnp.lexsort((means.sum(axis=1), means[:, jnp.argmax(cells.varies)], weights == 0))
+@jax.jit
+def warm_start(problem: Problem, init: Mixture, history: Array) -> Run:
+    """Return a run that starts from `init`, with all its components in use."""
+    weights = jnp.maximum(init.weights, np.finfo(init.weights.dtype).tiny ** 0.5)
+    return begin(problem, weights, init.params, len(history))

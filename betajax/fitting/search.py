@@ -1,7 +1,6 @@
-"""The search for the best maximum: fresh starts, then swaps, on a summary of the data."""
+"""The search for the best maximum: fresh starts, then swaps, on summaries of the data."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,18 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.fitting.climb import CALM_STEPS, Rules, Run, begin, climb
-from betajax.fitting.problem import Problem, summarise
+from betajax.fitting.climb import CALM_STEPS, Callback, Run, begin, climb, hand_over
+from betajax.fitting.job import Job, Rules
+from betajax.fitting.problem import Problem
 from betajax.fitting.starts import Sketch, count_dice, draw_sketch, fresh_start
+from betajax.fitting.summary import subsample_sizes, summarise
 from betajax.fitting.swaps import propose_swap
-from betajax.tracing import AnyArray, choose, is_traced, namespace, repeat, to_host
+from betajax.tracing import AnyArray, choose, is_traced, namespace, only_if, repeat, to_host
 
-_TRIAL_TOL = 0.05
-"""Trials are compared after a rough climb, to this many nats."""
-_TRIAL_ITERATIONS = 100
-_REAL_GAIN = 0.5
-"""A smaller gain is the same maximum, reached more closely."""
-PATIENCE = [3]
+_SUBSAMPLE_TOL = 0.02
+"""A subsample's optimum is many of its own nats from the data's, so a rough climb will do."""
+_TRIAL_ITERATIONS = 300
+_REAL_GAIN = 0.03
+"""A trial that gains less has found the same maximum again."""
+_REFUSALS = 2
+"""The search ends after this many proposals in a row that are not worth a climb."""
+_FAILURES_PER_COMPONENT = 2
+_SWAPS_PER_COMPONENT = 8
 
 
 class Progress(NamedTuple):
@@ -29,115 +33,130 @@ class Progress(NamedTuple):
     best: Run
     trial: AnyArray
     failures: AnyArray
-    """Swaps in a row that gained nothing."""
+    """Swaps that were climbed in vain since the last gain."""
+    refusals: AnyArray
+    """Proposals in a row that were not worth a climb."""
 
 
-@functools.partial(jax.jit, static_argnames="history_size")
+@functools.partial(jax.jit, static_argnames="size")
 def _set_up(
-    key: Array, problem: Problem, x: AnyArray, active: Array, history_size: int
+    key: Array, job: Job, problem: Problem, active: Array, size: int | None
 ) -> tuple[Problem | None, Sketch, Run]:
     """Return the summary, if one is needed, its sketch, and a run that any other beats."""
     dice = jax.random.uniform(key, (2, count_dice(len(active))), jnp.float32)
     dice = dice.astype(problem.unit.dtype)
-    summary, evidence = summarise(problem, x, dice[0, -1], len(active)) or (
-        None,
-        jnp.ones_like(problem.unit),
-    )
+    summary, evidence = summarise(problem, job.data, size, dice[0, -1])
     sketch = draw_sketch(key, summary or problem, evidence, active, dice)
-    shapes = jax.eval_shape(fresh_start, summary or problem, sketch, np.int32(0))
-    blank = begin(problem.family, *jax.tree.map(jnp.ones_like, shapes), history_size)
-    return summary, sketch, blank._replace(unsound=active)
+    weights, params = jax.tree.map(
+        jnp.ones_like, _fresh_start.eval_shape(summary or problem, sketch, np.int32(0))
+    )
+    return (
+        summary,
+        sketch,
+        begin(problem, weights, params, len(job.history))._replace(unsound=active),
+    )
+
+
+_fresh_start = jax.jit(fresh_start)
 
 
 @jax.jit
 def _fresh(summary: Problem, sketch: Sketch, state: Progress) -> Run:
-    start = fresh_start(summary, sketch, state.trial)
-    return begin(summary.family, *start, len(state.best.history))
+    return begin(summary, *_fresh_start(summary, sketch, state.trial), len(state.best.history))
 
 
 @jax.jit
 def _swapped(summary: Problem, sketch: Sketch, state: Progress) -> Run:
-    *start, worth = propose_swap(summary, sketch, state.best, state.trial, state.failures)
-    run = begin(summary.family, *start, len(state.best.history))
+    weights, params, worth = propose_swap(summary, sketch, state.best, state.trial, state.failures)
+    run = begin(summary, weights, params, len(state.best.history))
     return run._replace(stopped=~worth, unsound=sketch.active)
 
 
-def outranks(run: Run, other: Run, margin: AnyArray = 0) -> AnyArray:
-    """Tell whether `run` is better: it has fewer unsound components, or else a higher objective."""
+def outranks(run: Run, other: Run, margin: AnyArray) -> AnyArray:
+    """Tell whether `run` has fewer unsound components, or as many and a higher objective."""
     (faults, objective), (other_faults, other_objective) = to_host(
         ((run.unsound, run.spot.objective), (other.unsound, other.spot.objective))
     )
     fewer = other_faults.sum() - faults.sum()
-    higher = objective > other_objective + margin
-    return (objective > -np.inf) & ((fewer > 0) | ((fewer == 0) & higher))
+    higher = (fewer == 0) & (objective - margin > other_objective)
+    return (objective > -np.inf) & ((fewer > 0) | higher | ~(other_objective > -np.inf))
 
 
-def search(
-    key: Array,
-    problem: Problem,
-    x: AnyArray,
-    active: AnyArray,
+def _try_starts(
+    summary: Problem,
+    sketch: Sketch,
+    best: Run,
     n_init: AnyArray,
     rules: Rules,
-    history_size: int,
-    report: Callable[[Run], None] | None,
-) -> Run:
-    """Return the best run found, ready to be finished on `problem`."""
-    summary, sketch, blank = _set_up(key, problem, x, active, history_size)
-    exact, summary = summary is None, summary or problem
-    evidence, xp = to_host(sketch.evidence), namespace(sketch, rules)
-    n_active = active.sum()
-    n_init = xp.where(n_active > 1, n_init, 1)
-    patience = xp.where(n_active > 1, PATIENCE[0], 0)
-    trial_rules = rules._replace(
-        tol=xp.maximum(rules.tol, _TRIAL_TOL) * evidence,
-        max_iter=xp.minimum(rules.max_iter, _TRIAL_ITERATIONS),
-    )
+    callback: Callback | None,
+) -> Progress:
+    """Climb from `n_init` fresh starts, then from swaps of the best run while they look promising."""
+    xp = namespace(sketch, rules)
+    evidence, active = to_host((sketch.evidence, sketch.active))
+    n_active, margin = active.sum(), _REAL_GAIN * evidence
+    # Known labels tie components to their places.
+    may_swap = len(active) > 1 and summary.blocks.log_priors is None
+    most_swaps = _SWAPS_PER_COMPONENT * n_active * ((n_active > 1) & may_swap)
+    rules = rules._replace(max_iter=xp.minimum(rules.max_iter, _TRIAL_ITERATIONS))
 
     def go_on(state: Progress) -> AnyArray:
-        swapping = (state.failures < patience) & (state.trial < n_init + 6 * n_active)
-        return (state.trial < n_init) | swapping
+        hopeful = (state.refusals < _REFUSALS) & (
+            state.failures < _FAILURES_PER_COMPONENT * n_active
+        )
+        return state.trial < n_init + hopeful * most_swaps
 
     def attempt(state: Progress) -> Progress:
         fresh = state.trial < n_init
-        if is_traced(state):
+        if may_swap and is_traced(state):
             run = jax.lax.cond(fresh, _fresh, _swapped, summary, sketch, state)
         else:
-            run = (_fresh if fresh else _swapped)(summary, sketch, state)
-        unsound, objective = to_host((state.best.unsound, state.best.spot.objective))
-        bar = xp.where(unsound.any(), rules.bar, objective)
-        run = climb(summary, run, trial_rules._replace(bar=bar), report)
-        gained = fresh | outranks(run, state.best, _REAL_GAIN * evidence)
-        best = choose((state.trial == 0) | outranks(run, state.best), run, state.best)
-        return Progress(best, state.trial + 1, xp.where(gained, 0, state.failures + 1))
+            run = (_swapped if may_swap and not fresh else _fresh)(summary, sketch, state)
+        unsound, objective, refused = to_host(
+            (state.best.unsound, state.best.spot.objective, run.stopped)
+        )
+        bar = xp.where(unsound.any(), rules.bar, objective + margin)
+        run = climb(summary, run, rules._replace(bar=bar), callback)
+        gained = outranks(run, state.best, margin)
+        return Progress(
+            choose(gained | (fresh & (state.trial == 0)), run, state.best),
+            state.trial + 1,
+            xp.where(gained | fresh, 0, state.failures + ~refused),
+            xp.where(refused, state.refusals + 1, 0),
+        )
 
-    best = repeat(go_on, attempt, Progress(blank, np.int32(0), np.int32(0))).best
-    best = _resume(best, rules)
-    if exact:
-        return best
-    # Bins stand for the data so well that their optimum is often the answer; a subsample's is not.
-    tol = xp.where(evidence > 1, trial_rules.tol, rules.tol / 10)
-    return _hand_over(climb(summary, best, rules._replace(tol=tol), report))
+    return repeat(go_on, attempt, Progress(best, *np.zeros(3, np.int32)))
+
+
+def search(
+    key: Array, job: Job, problem: Problem, active: AnyArray, callback: Callback | None
+) -> Run:
+    """Return the best run found, ready to be finished on `problem`."""
+    xp = jnp if is_traced(key, job) else np
+
+    def on_summary(size: int | None, earlier: Run | None) -> tuple[Run, AnyArray]:
+        summary, sketch, best = job.placement.local(_set_up(key, job, problem, active, size))
+        stage, rules = summary or problem, job.rules
+        if summary is not None:
+            evidence = to_host(sketch.evidence)
+            rough = xp.maximum(rules.tol, _SUBSAMPLE_TOL) * evidence
+            # Bins stand for the data so well that their optimum is often the answer.
+            rules = rules._replace(tol=xp.where(evidence > 1, rough, rules.tol / 10))
+        n_init = xp.where(active.sum() > 1, job.n_init, 1)
+        if earlier is not None:
+            best, n_init = climb(stage, earlier, rules, callback), 0 * n_init
+        state = _try_starts(stage, sketch, best, n_init, rules, callback)
+        best = _resume(state.best, rules) if summary is None else hand_over(state.best)
+        return best, state.failures > 0
+
+    first, *larger = subsample_sizes(problem, job.data, len(active))
+    found, in_doubt = on_summary(first, None)
+    if not larger:
+        return found
+    # A component that the subsample can spare may belong to a cluster that only more rows show.
+    return only_if(in_doubt, lambda: on_summary(larger[0], found)[0], found)
 
 
 def _resume(run: Run, rules: Rules) -> Run:
-    """Let a run that stopped on a trial's looser rules go on."""
+    """Let a run that used up a trial's iterations go on."""
     calm, n_iter = to_host((run.calm, run.n_iter))
-    xp = namespace(run)
-    return run._replace(calm=xp.minimum(calm, CALM_STEPS - 2), stopped=n_iter >= rules.max_iter)
-
-
-def _hand_over(run: Run) -> Run:
-    """Move a run from the summary to all the data. It keeps the curvature that it has learnt."""
-    xp, dtype = namespace(run), run.stride.dtype
-    spot = run.spot._replace(
-        objective=np.array(-np.inf, dtype), slopes=np.zeros(run.spot.slopes.shape, dtype)
-    )
-    return run._replace(
-        spot=spot,
-        stride=np.zeros((), dtype),
-        n_iter=np.int32(0),
-        calm=xp.minimum(to_host(run.calm), CALM_STEPS - 1),
-        stopped=np.False_,
-        history=np.full(run.history.shape, np.nan, dtype),
-    )
+    return run._replace(stopped=(calm >= CALM_STEPS) | (n_iter >= rules.max_iter))

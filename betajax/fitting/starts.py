@@ -46,20 +46,15 @@ class Sketch(NamedTuple):
 
 def count_dice(n_slots: int) -> int:
     """Return how many uniform numbers a trial needs."""
-    return _SEED_CANDIDATES * n_slots + 32
-
-
-def one_block(summary: Problem) -> PyTree:
-    """Return the features of a summary, which has a single block."""
-    return jax.tree.map(lambda leaf: leaf[0], summary.features)
+    return 8 * n_slots
 
 
 def draw_sketch(
     key: Array, summary: Problem, evidence: Array, active: Array, dice: Array
 ) -> Sketch:
     """Embed the summary's rows."""
-    weights = summary.weights[0] / evidence
-    points = summary.family.embed(one_block(summary), weights, summary.encoding)
+    weights = summary.block.weights / evidence
+    points = summary.family.embed(summary.block.features, weights, summary.encoding)
     if not isinstance(points, Array) or len(points) > _MAX_DIMENSIONS:
         points = _principal_scores(key, points, weights, active)
     return Sketch(points, weights, evidence, active, dice)
@@ -113,18 +108,26 @@ def _seed(sketch: Sketch, uniforms: Array) -> Array:
 
 def fresh_start(summary: Problem, sketch: Sketch, trial: Array) -> tuple[Array, PyTree]:
     """Return the weights and parameters of one start."""
+    block = summary.block
+    penalties = jnp.where(sketch.active, 0, jnp.inf).astype(sketch.weights.dtype)[:, None]
+
+    def recentre(centres: Array, members: Array) -> Array:
+        counts = members.sum(axis=1, keepdims=True)
+        return jnp.where(counts > 0, members @ sketch.points.T / counts, centres)
 
     def lloyd(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        distances = jnp.where(
-            sketch.active[:, None], squared_distances(state[0], sketch.points), jnp.inf
-        )
+        distances = squared_distances(state[0], sketch.points) + penalties
         members = jnp.where(distances == distances.min(axis=0), sketch.weights, 0)
-        counts = members.sum(axis=1, keepdims=True)
-        return jnp.where(counts > 0, members @ sketch.points.T / counts, state[0]), members
+        return recentre(state[0], members), members
 
     centres = _seed(sketch, sketch.roll(trial))
+    if block.log_priors is not None:
+        # A component starts among the rows that are known to favour it.
+        leaning = jax.nn.softmax(block.log_priors, axis=0) - 1.001 / len(centres)
+        centres = recentre(centres, jnp.maximum(leaning, 0) * sketch.weights)
+        penalties -= 2 * block.log_priors
     members = jnp.zeros((len(centres), len(sketch.weights)), centres.dtype)
     members = jax.lax.fori_loop(0, _LLOYD_STEPS, lloyd, (centres, members))[1]
     counts = jnp.maximum(members.sum(axis=1), np.finfo(members.dtype).eps)
-    params = summary.family.start(one_block(summary), members, sketch.weights, summary.encoding)
+    params = summary.family.start(block.features, members, sketch.weights, summary.encoding)
     return normalise(counts * sketch.active), params

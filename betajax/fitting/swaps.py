@@ -1,9 +1,11 @@
 """Split and merge: move the least useful component to where the data most needs one.
 
 EM cannot carry a component across a valley, so a start that spends two components on one cluster
-and misses a small one stays wrong. Each candidate merge and each candidate newcomer is fitted here
-by a few steps of EM against the rest of the mixture, held fixed, and scored by its likelihood.
+and misses another stays wrong. Each candidate merge and split is fitted here by a few steps of EM
+against the rest of the mixture, held fixed, and scored by its likelihood.
 """
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,45 +15,84 @@ from jax import Array
 from betajax.em import posterior
 from betajax.fitting.climb import Run
 from betajax.fitting.problem import Problem
-from betajax.fitting.starts import Sketch, one_block, pick_rows
+from betajax.fitting.starts import Sketch, pick_rows
 from betajax.mixture import log_weights
 from betajax.simplex import normalise
 from betajax.tracing import PyTree
 
-_NEWCOMERS = 8
-_PARTIAL_STEPS = 4
-OPT = [10, 10]
+_SHORTLIST = 8
+"""The most components that are considered for a merge, and for a split."""
+_POWER_STEPS = 5
+_PARTIAL_STEPS = 3
+_FEWEST_ROWS = 3
+"""A split that parts fewer rows from the others gains by fitting noise."""
+_OPTIMISM, _NOISE = 3, 12
+"""A swap is climbed if its merge costs less than `_OPTIMISM` × its split's gain + `_NOISE` nats."""
 
 
-def _neighbourhoods(sketch: Sketch, shares: Array, uniforms: Array) -> Array:
-    """Return soft sets of rows, (C, M), around random rows, half of them outliers."""
-    points, weights = sketch.points, sketch.weights
-    members = shares * weights
+class Refit(NamedTuple):
+    """Candidate components: C merged ones, then the two halves of each of 2C splits."""
+
+    shares: Array
+    params: PyTree
+    weights: Array
+    gains: Array
+    """The change in the log-likelihood from each merge and each split, (3C,)."""
+
+
+def _shortlist(scores: Array) -> Array:
+    if len(scores) <= _SHORTLIST:
+        return jnp.arange(len(scores))
+    return jax.lax.top_k(scores, _SHORTLIST)[1]
+
+
+def _cuts(sketch: Sketch, shares: Array, uniforms: Array) -> tuple[Array, Array]:
+    """Choose components, (C,), and two ways to cut each, as the first half's shares, (2C, M).
+
+    One cut crosses the axis along which the rows are most correlated. The other takes the
+    neighbourhood of a random row, which finds a small or a narrow cluster inside a wide one.
+    """
+    points, n_axes = sketch.points, len(sketch.points)
+    members = shares * sketch.weights
     counts = members.sum(axis=1, keepdims=True) + 1e-6
     centres = members @ points.T / counts
-    variances = jnp.maximum(members @ points.T**2 / counts - centres**2, 1e-5)
+    scales = jax.lax.rsqrt(jnp.maximum(members @ points.T**2 / counts - centres**2, 1e-5))
 
-    def distances(centres: Array, variances: Array) -> Array:
-        slopes = jnp.hstack([1 / variances, -2 * centres / variances])
-        return slopes @ jnp.vstack([points**2, points]) + (centres**2 / variances).sum(1)[:, None]
+    def project(axes: Array) -> Array:
+        return (axes * scales) @ points - (axes * scales * centres).sum(axis=1, keepdims=True)
 
-    excess = jnp.maximum((shares * distances(centres, variances)).sum(axis=0) - len(points), 0)
-    draws, sizes = uniforms[: 2 * _NEWCOMERS].reshape(2, 2, -1)
-    seeds = jax.vmap(pick_rows)(jnp.stack([weights, weights * excess**3]), draws).ravel()
-    homes = shares[:, seeds].argmax(axis=0)
-    widths = len(points) / 4 * 2 ** (4 * sizes.reshape(-1, 1) - 2)
-    closeness = jnp.exp(-jnp.maximum(distances(points.T[seeds], variances[homes]), 0) / widths)
-    # In many dimensions the seed would dwarf even its nearest neighbours.
-    return jnp.minimum(closeness * jnp.exp(jnp.minimum(len(points) / widths, 60)), 1)
+    def distances(origins: Array) -> Array:
+        slopes = jnp.hstack([scales**2, -2 * origins * scales**2])
+        return slopes @ jnp.vstack([points**2, points]) + ((origins * scales) ** 2).sum(1)[:, None]
+
+    def refine(_: int, axes: Array) -> Array:
+        axes *= jax.lax.rsqrt((axes**2).sum(axis=1, keepdims=True) + 1e-12)
+        return (members * project(axes)) @ points.T * scales / counts
+
+    draws, sizes, tastes = uniforms[: 3 * len(shares)].reshape(3, -1, 1)
+    outlying = jnp.maximum(distances(centres) - n_axes, 0) ** 3 + 1e-3
+    rows = jax.vmap(pick_rows)(members * jnp.where(tastes < 0.6, outlying, 1), draws)
+    seeds = points.T[rows[:, 0]]
+    widths = n_axes / 4 * 2 ** (5 * sizes - 3)
+    # In many dimensions the seed would dwarf even its nearest neighbours, hence the cap.
+    near = jnp.exp(jnp.minimum(n_axes - 1 - distances(seeds), 0) / widths)
+    axes = jax.lax.fori_loop(0, _POWER_STEPS, refine, (seeds - centres) * scales)
+    across = jax.nn.sigmoid(3 * project(axes) * jax.lax.rsqrt((axes**2).sum(1)[:, None] + 1e-12))
+
+    stretch = (axes**2).sum(axis=1) ** 0.5 - (1 + (n_axes / counts[:, 0]) ** 0.5) ** 2
+    homes = _shortlist(
+        jnp.where(sketch.active, counts[:, 0] ** 0.5 * stretch + 4 * sizes[:, 0], -jnp.inf)
+    )
+    return homes, jnp.vstack([across[homes], near[homes]])
 
 
 def propose_swap(
     summary: Problem, sketch: Sketch, best: Run, trial: Array, failures: Array
 ) -> tuple[Array, PyTree, Array]:
     """Return the weights and parameters after one swap, and whether it is worth a climb."""
-    family, encoding, features = summary.family, summary.encoding, one_block(summary)
+    family, encoding, features = summary.family, summary.encoding, summary.block.features
     weights, active, spot = sketch.weights, sketch.active, best.spot
-    n_slots, total, tiny = len(active), weights.sum(), np.finfo(weights.dtype).tiny
+    slots, total, uniforms = jnp.arange(len(active)), weights.sum(), sketch.roll(trial)
 
     def log_densities(params: PyTree) -> Array:
         natural = family.natural(params, encoding.cells)
@@ -61,54 +102,59 @@ def propose_swap(
     shares, log_probs = posterior(joint, jnp.ones_like(weights))
     # Each component would merge with the one that explains its rows best.
     affinity = (shares * weights) @ jnp.maximum(joint - log_probs, -1e4).T
-    eligible = active & ~best.unsound & ~jnp.eye(n_slots, dtype=bool)
-    partners = jnp.where(eligible, affinity, -jnp.inf).argmax(axis=1)
-
-    merged = shares + shares[partners]
-    rest = jnp.vstack(
-        [jnp.maximum(1 - merged, 0), jnp.ones((_NEWCOMERS, len(weights)), shares.dtype)]
+    affinity = jnp.where(active & ~best.unsound & (slots != slots[:, None]), affinity, -jnp.inf)
+    victims = _shortlist(
+        jnp.where(best.unsound, jnp.inf, jnp.where(active, affinity.max(axis=1), -jnp.inf))
     )
-    rest_mass = jnp.append(
-        1 - spot.weights - spot.weights[partners], jnp.ones(_NEWCOMERS, shares.dtype)
-    )
-    log_rest = jnp.log(jnp.maximum(rest, tiny)) - jnp.log(jnp.maximum(rest_mass, 1e-6))[:, None]
+    partners = affinity.argmax(axis=1)[victims]
+    homes, cuts = _cuts(sketch, shares, uniforms)
+    homes, n = jnp.tile(homes, 2), len(victims)
 
-    def refit(
-        _: int, state: tuple[Array, PyTree, Array, Array]
-    ) -> tuple[Array, PyTree, Array, Array]:
-        members = state[0] * weights
-        mass = jnp.clip(members.sum(axis=1) / total, 1e-9, 1 - 1e-6)
+    # What a candidate replaces, and so the density that it leaves to the rest of the mixture.
+    replaced = jnp.vstack([shares[victims] + shares[partners], shares[homes]])
+    replaced_weights = jnp.append(
+        spot.weights[victims] + spot.weights[partners], spot.weights[homes]
+    )
+    rest = jnp.maximum(1 - replaced, 0) / jnp.maximum(1 - replaced_weights, 1e-6)[:, None]
+
+    def refit(_: int, state: Refit) -> Refit:
+        members = state.shares * weights
+        own_weights = members.sum(axis=1) / total
         params = family.start(features, members, weights, encoding)
-        own = log_densities(params) - log_probs + jnp.log(mass)[:, None]
-        others = log_rest + jnp.log1p(-mass)[:, None]
-        gains = jnp.logaddexp(own, others) @ weights
-        return jax.nn.sigmoid(own - others), params, mass, gains
+        own = jnp.exp(jnp.clip(log_densities(params) - log_probs, -80, 80)) * own_weights[:, None]
 
-    sets = jnp.vstack([merged, _neighbourhoods(sketch, shares, sketch.roll(trial))])
-    room = jax.tree.map(
-        lambda leaf: jnp.zeros((len(sets), *leaf.shape[1:]), leaf.dtype), spot.params
-    )
-    state = (sets, room, rest_mass, rest_mass)
-    _, params, masses, gains = jax.lax.fori_loop(0, _PARTIAL_STEPS, refit, state)
+        def by_move(values: Array) -> Array:
+            return jnp.concatenate([values[:n], values[n : 3 * n] + values[3 * n :]])
 
-    # After a failure the next cheapest merge is tried. A pair that chose each other counts once.
-    slots = jnp.arange(n_slots)
-    repeated = (partners[partners] == slots) & (spot.weights > spot.weights[partners])
-    costs = jnp.where(best.unsound, -1e9, jnp.where(active & ~repeated, -gains[:n_slots], jnp.inf))
-    # A newcomer on a handful of rows gains by fitting noise.
-    newcomer_gains = jnp.where(masses[n_slots:] * total >= 3, gains[n_slots:], -jnp.inf)
-    newcomer = n_slots + jnp.argmax(newcomer_gains)
-    worth = costs < OPT[0] * jnp.maximum(gains[newcomer], 0) + OPT[1]
-    ranks = ((costs[:, None] > costs) | ((costs[:, None] == costs) & (slots[:, None] > slots))).sum(
-        axis=1
-    )
-    victim = jnp.argmax(ranks == failures % jnp.maximum(worth.sum(), 1))
-    partner = partners[victim]
+        ratios = by_move(own) + rest * jnp.maximum(1 - by_move(own_weights), 0)[:, None]
+        ratios += np.finfo(ratios.dtype).tiny
+        return Refit(
+            own / jnp.vstack([ratios, ratios[n:]]), params, own_weights, jnp.log(ratios) @ weights
+        )
 
-    sources = jnp.where(slots == victim, newcomer, victim)
-    changed = (slots == victim) | (slots == partner)
-    new_params = jax.tree.map(
-        lambda old, new: jnp.where(changed, new[sources].T, old.T).T, spot.params, params
+    sets = jnp.vstack([replaced[:n], replaced[n:] * cuts, replaced[n:] * (1 - cuts)])
+    room = jax.tree.map(lambda leaf: jnp.zeros((5 * n, *leaf.shape[1:]), leaf.dtype), spot.params)
+    new = jax.lax.fori_loop(0, _PARTIAL_STEPS, refit, Refit(sets, room, sets[:, 0], rest[:, 0]))
+
+    costs = jnp.where(best.unsound[victims], -1e6, -new.gains[:n])[:, None]
+    halves = new.weights[n:].reshape(2, -1)
+    gains = jnp.where(halves.min(axis=0) * total >= _FEWEST_ROWS, new.gains[n:], -20)
+    allowed = (active[victims] & active[partners])[:, None] & (victims[:, None] != homes)
+    allowed &= (active & ~best.unsound)[homes]
+    # A short refit shows only part of what a split can gain.
+    worth = allowed & (costs < _OPTIMISM * jnp.maximum(gains, 0) + _NOISE)
+    # After a failure, noise in the scores lets other moves have their turn.
+    luck = (uniforms[-3 * n : -2 * n, None] + uniforms[-2 * n :]) % 1
+    scores = gains - costs + jnp.minimum(4 * failures, 12) * luck
+    merge, split = jnp.unravel_index(jnp.where(worth, scores, -jnp.inf).argmax(), scores.shape)
+
+    victim, partner, home = victims[merge], partners[merge], homes[split]
+    sources = jnp.select(
+        [slots == victim, slots == home, slots == partner], [n + split, 3 * n + split, merge], -1
     )
-    kept = spot.weights.at[partner].add(spot.weights[victim]) * (1 - masses[newcomer])
-    return normalise(kept.at[victim].set(masses[newcomer])), new_params, worth.any()
+    new_weights, params = jax.tree.map(
+        lambda old, candidates: jnp.where(sources >= 0, candidates[sources].T, old.T).T,
+        (spot.weights, spot.params),
+        (jnp.maximum(new.weights, 1 / total), new.params),
+    )
+    return normalise(new_weights), params, worth.any()

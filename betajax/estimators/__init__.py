@@ -1,0 +1,17 @@
+"""Estimators in the style of scikit-learn. Only this package imports it."""
+
+from betajax.estimators.mixtures import (
+    BetaBinomialMixture,
+    BetaMixture,
+    DirichletMixture,
+    DirichletMultinomialMixture,
+    MultivariateBetaMixture,
+)
+
+__all__ = [
+    "BetaBinomialMixture",
+    "BetaMixture",
+    "DirichletMixture",
+    "DirichletMultinomialMixture",
+    "MultivariateBetaMixture",
+]

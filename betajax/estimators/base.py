@@ -1,0 +1,350 @@
+"""What all the mixture estimators share. It checks frames and keeps results; it has no mathematics."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+from tqdm import tqdm
+
+from betajax import marginals
+from betajax.families.base import Family
+from betajax.fitting.driver import fit
+from betajax.fitting.job import MAX_ITER, N_INIT, TOL
+from betajax.fitting.result import FitResult, Status
+from betajax.mixture import Mixture, component_means, sample
+from betajax.prediction import predict
+from betajax.selection import Criteria, criteria, select
+from betajax.validation import InvalidValueError, as_weights, check_count
+
+_AUTO_PATIENCE = 3
+
+
+class MixtureEstimator(DensityMixin, BaseEstimator):
+    """A finite mixture fitted by maximum likelihood, with the interface of `GaussianMixture`.
+
+    Float32 data is computed in float32, and all other data in float64, whatever JAX's global
+    setting. Results are NumPy arrays. A fit that fails or is interrupted changes nothing.
+
+    Parameters
+    ----------
+    n_components : int or "auto", default 1
+        With "auto", K = 1, 2, … are tried until three in a row fail to improve `criterion`.
+    criterion : {"mml", "bic", "aic", "icl", "laplace"}, default "mml"
+    max_components : int, default 32
+        The largest K that "auto" tries.
+    n_init, tol, max_iter, accelerate, bounds, resolution, weight_concentration_prior, shape_prior
+        As for `betajax.fit`. Note that `tol` is in nats of the total log-likelihood.
+    init : Mixture, optional
+        A mixture to start from.
+    warm_start : bool, default False
+        Start from the previous fit, if it has the right number of components.
+    random_state : int, RandomState or None
+    verbose : int, default 0
+        If positive, show a progress bar.
+
+    Attributes
+    ----------
+    mixture_ : Mixture
+        The fitted model, for the functions of `betajax`.
+    n_components_ : int
+    weights_ : ndarray, shape (K,)
+    shapes_ : ndarray
+        The family's shapes: (K, d, 2), (K, d) or (K, d + 1).
+    means_ : ndarray, shape (K, d)
+        In the units of the data; for counts, the mean proportions.
+    status_ : Status
+    converged_ : bool
+    n_iter_ : int
+    log_likelihood_ : float
+        The total over the training data.
+    lower_bound_ : float
+        The same for each row on average, as in `GaussianMixture`.
+    log_likelihood_history_ : ndarray, shape (n_iter_,)
+    selection_ : Selection or None
+        With "auto", every candidate's fit and criteria.
+    n_features_in_, feature_names_in_
+        As in scikit-learn.
+    """
+
+    family: ClassVar[Family]
+
+    def __init__(
+        self,
+        n_components: int | str = 1,
+        *,
+        criterion: str = "mml",
+        max_components: int = 32,
+        n_init: int = N_INIT,
+        tol: float = TOL,
+        max_iter: int = MAX_ITER,
+        accelerate: bool = True,
+        bounds: Any = None,
+        resolution: Any = None,
+        weight_concentration_prior: float | None = None,
+        shape_prior: tuple[float, float] | None = None,
+        init: Mixture | None = None,
+        warm_start: bool = False,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.criterion = criterion
+        self.max_components = max_components
+        self.n_init = n_init
+        self.tol = tol
+        self.max_iter = max_iter
+        self.accelerate = accelerate
+        self.bounds = bounds
+        self.resolution = resolution
+        self.weight_concentration_prior = weight_concentration_prior
+        self.shape_prior = shape_prior
+        self.init = init
+        self.warm_start = warm_start
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = self.family.takes_sparse
+        tags.input_tags.allow_nan = self.family.takes_gaps
+        return tags
+
+    def fit(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit the mixture.
+
+        Parameters
+        ----------
+        X : array_like or DataFrame, shape (N, d)
+        y : ignored
+        sample_weight : array_like, shape (N,), optional
+            Frequencies.
+
+        Returns
+        -------
+        self
+        """
+        draft = copy.copy(self)
+        result = draft._fit(X, sample_weight)
+        draft._warn(result)
+        self.__dict__ = draft.__dict__
+        return self
+
+    def _fit(self, X: ArrayLike, sample_weight: ArrayLike | None) -> FitResult:
+        warm = self.warm_start and hasattr(self, "mixture_")
+        names = ["n_init", "tol", "max_iter", "accelerate", "bounds", "resolution"]
+        names += ["weight_concentration_prior", "shape_prior"]
+        options = {name: getattr(self, name) for name in names}
+        options.update(family=self.family, sample_weight=sample_weight)
+        with self._reading(X, reset=not warm) as x, self._progress() as options["callback"]:
+            if isinstance(self.n_components, str):
+                result = self._select(x, options)
+            else:
+                warm = warm and self.n_components_ == self.n_components
+                init = self.mixture_ if warm else self.init
+                result = _to_numpy(fit(self._key(), x, self.n_components, init=init, **options))
+                self.selection_: Any = None
+            self._keep(result.mixture)
+            weights = as_weights(sample_weight, x)
+        self.status_ = Status(int(result.status))
+        self.converged_ = self.status_ == Status.CONVERGED
+        self.n_iter_ = int(result.n_iter)
+        self.log_likelihood_ = float(result.log_likelihood)
+        self.lower_bound_ = self.log_likelihood_ / float(
+            x.shape[0] if weights is None else weights.sum()
+        )
+        self.log_likelihood_history_ = result.history[: self.n_iter_]
+        return result
+
+    def _select(self, x: Any, options: dict[str, Any]) -> FitResult:
+        if self.n_components != "auto":
+            raise ValueError(
+                f'n_components must be an integer or "auto"; got {self.n_components!r}.'
+            )
+        if self.init is not None:
+            raise ValueError('init fixes the number of components, so it cannot go with "auto".')
+        sizes = range(1, check_count("max_components", self.max_components, 1) + 1)
+        chosen = select(
+            self._key(), x, sizes, criterion=self.criterion, patience=_AUTO_PATIENCE, **options
+        )
+        self.selection_ = _to_numpy(chosen)
+        return self.selection_.best
+
+    def _keep(self, mixture: Mixture) -> None:
+        self.mixture_ = mixture
+        self.n_components_ = mixture.n_components
+        self.weights_ = mixture.weights
+        self.shapes_ = jax.tree.leaves(mixture.params)[0]
+        self.means_ = np.array(component_means(mixture))
+
+    def _warn(self, result: FitResult) -> None:
+        if self.status_ == Status.MAX_ITER:
+            message = (
+                f"The fit did not converge in {self.n_iter_} iterations. "
+                "Raise max_iter or tol, or use fewer components."
+            )
+        elif self.status_ == Status.DEGENERATE:
+            which = ", ".join(map(str, np.flatnonzero(result.unsound)))
+            message = (
+                f"Component {which} emptied, collapsed onto one value or copied another, in every "
+                "start. Use fewer components, give the resolution of rounded values, or set "
+                "shape_prior=(0.1, 0.1)."
+            )
+        else:
+            advice = self.family.advice(self.mixture_.params, self.mixture_.cells)
+            if advice:
+                warnings.warn(advice, UserWarning, stacklevel=3)
+            return
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+    def _key(self) -> jax.Array:
+        return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
+
+    def _rows(self, table: Any) -> Any:
+        """Arrange a validated table as the family's rows."""
+        return table
+
+    @contextlib.contextmanager
+    def _reading(self, X: ArrayLike, *, reset: bool = False) -> Iterator[Any]:
+        """Yield `X` as an array. Inside, JAX computes in its dtype and errors name its columns."""
+        if not reset:
+            check_is_fitted(self)
+        table = validate_data(
+            self,
+            X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X,
+            reset=reset,
+            accept_sparse="csr" if self.family.takes_sparse else False,
+            dtype=[np.float64, np.float32],
+            ensure_all_finite=False,
+            allow_nd=self.family.row_rank > 1,
+        )
+        try:
+            with jax.enable_x64(table.dtype == np.float64):
+                yield self._rows(table)
+        except InvalidValueError as error:
+            names = getattr(self, "feature_names_in_", None)
+            raise error.named(None if names is None else names[:: self.family.row_rank]) from None
+
+    @contextlib.contextmanager
+    def _progress(self) -> Iterator[Any]:
+        """Yield a callback that moves a progress bar, or None."""
+        if not self.verbose:
+            yield None
+            return
+        with tqdm(desc=type(self).__name__, unit=" passes") as bar:
+
+            def show(n_passes: int, log_likelihood: float) -> None:
+                bar.set_postfix_str(f"log-likelihood {log_likelihood:.3f}", refresh=False)
+                bar.update(n_passes)
+
+            yield show
+
+    def _predict(self, X: ArrayLike, answer: str) -> np.ndarray:
+        with self._reading(X) as x:
+            return predict(self.mixture_, x, answer)
+
+    def fit_predict(
+        self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None
+    ) -> np.ndarray:
+        """Fit the mixture and return the likeliest component of each row, (N,)."""
+        return self.fit(X, y, sample_weight).predict(X)
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """Return the likeliest component of each row, (N,)."""
+        return self._predict(X, "labels").astype(np.intp, copy=False)
+
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
+        """Return the posterior probability of each component for each row, (N, K)."""
+        return self._predict(X, "responsibilities")
+
+    def score_samples(self, X: ArrayLike) -> np.ndarray:
+        """Return the log-density of each row, (N,)."""
+        return self._predict(X, "log_prob")
+
+    def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
+        """Return the mean log-density of the rows."""
+        with self._reading(X) as x:
+            weights = as_weights(sample_weight, x, need_some=True)
+            if weights is not None:
+                x, weights = x[weights > 0], weights[weights > 0]
+            scores = predict(self.mixture_, x, "log_prob")
+        return float(np.average(scores.astype(float), weights=weights))
+
+    def criteria(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> Criteria:
+        """Return all the criteria on `X`, as floats. Lower is better."""
+        with self._reading(X) as x:
+            scores = criteria(
+                self.mixture_, x, sample_weight=sample_weight, shape_prior=self.shape_prior
+            )
+        return jax.tree.map(float, scores)
+
+    def bic(self, X: ArrayLike) -> float:
+        """Return the Bayesian information criterion on `X`."""
+        return float(self.criteria(X).bic)
+
+    def aic(self, X: ArrayLike) -> float:
+        """Return Akaike's information criterion on `X`."""
+        return float(self.criteria(X).aic)
+
+    def mml(self, X: ArrayLike) -> float:
+        """Return the message length of `X`, in nats."""
+        return float(self.criteria(X).mml)
+
+    def icl(self, X: ArrayLike) -> float:
+        """Return the integrated completed likelihood criterion on `X`."""
+        return float(self.criteria(X).icl)
+
+    def _ask(self, question: Any, *args: Any, **options: Any) -> Any:
+        """Call a function of the fitted mixture, in the mixture's dtype."""
+        check_is_fitted(self)
+        with jax.enable_x64(self.weights_.dtype == np.float64):
+            return _to_numpy(question(self.mixture_, *args, **options))
+
+    def _ask_about(self, question: Any, X: ArrayLike, **options: Any) -> np.ndarray:
+        """Call a function of the fitted mixture and of one value a column."""
+        if hasattr(X, "columns") and self.family.row_rank == 1:
+            validate_data(self, X, reset=False, skip_check_array=True)
+        return self._ask(question, np.asarray(X), **options)
+
+    def sample(
+        self, n_samples: int = 1, *, total_count: ArrayLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return random rows, (n_samples, d), and their components. See `betajax.sample`."""
+        n = check_count("n_samples", n_samples, 1)
+        return self._ask(lambda mixture: sample(self._key(), mixture, n, total_count=total_count))
+
+    def mean(self, **options: Any) -> np.ndarray:
+        """Return the mixture's mean, (d,). See `betajax.mean`."""
+        return self._ask(marginals.mean, **options)
+
+    def covariance(self, **options: Any) -> np.ndarray:
+        """Return the mixture's covariance, (d, d). See `betajax.covariance`."""
+        return self._ask(marginals.covariance, **options)
+
+    def cdf(self, X: ArrayLike, **options: Any) -> np.ndarray:
+        """Return each column's distribution function, shaped like `X`. See `betajax.cdf`."""
+        return self._ask_about(marginals.cdf, X, **options)
+
+    def sf(self, X: ArrayLike, **options: Any) -> np.ndarray:
+        """Return each column's survival function, shaped like `X`. See `betajax.sf`."""
+        return self._ask_about(marginals.sf, X, **options)
+
+    def ppf(self, q: ArrayLike, **options: Any) -> np.ndarray:
+        """Return each column's quantiles, shaped like `q`. See `betajax.ppf`."""
+        return self._ask_about(marginals.ppf, q, **options)
+
+    def thresholds(self, **options: Any) -> np.ndarray:
+        """Return the cut points between components, (K − 1,). See `betajax.thresholds`."""
+        return self._ask(marginals.thresholds, **options)
+
+
+def _to_numpy(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, jax.Array) else leaf, tree)

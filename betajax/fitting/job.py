@@ -1,0 +1,140 @@
+"""The arguments of a fit, checked, with what a look at the data shows."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from betajax.blocks import pad_rows, padded_size
+from betajax.cells import Cells, Encoding, Traits
+from betajax.families.base import Family, Prior
+from betajax.sharding import Placement
+from betajax.tracing import AnyArray, is_spread, is_traced, jit_unless_on_host, namespace, to_host
+from betajax.validation import (
+    Checked,
+    as_fixed,
+    as_floats,
+    as_log_priors,
+    as_prior,
+    as_resolution,
+    as_rows,
+    as_weights,
+    check_count,
+    check_rows,
+    check_size,
+    new_cells,
+)
+
+N_INIT = 2
+TOL = 1e-3
+MAX_ITER = 1000
+
+
+class Rules(NamedTuple):
+    """When a climb stops, and how it steps. All are dynamic, so that none causes a compilation."""
+
+    tol: AnyArray
+    max_iter: AnyArray
+    accelerate: AnyArray
+    bar: AnyArray
+    """Give up once this objective looks out of reach."""
+
+
+class Job(NamedTuple):
+    """Checked data and settings."""
+
+    family: Family
+    data: Checked
+    encoding: Encoding
+    prior: Prior
+    rules: Rules
+    n_init: AnyArray
+    fixed: AnyArray | None
+    history: AnyArray
+    """A placeholder as long as the history, whose size must be static."""
+    placement: Placement
+
+
+def plan(
+    x: Any,
+    n_components: int,
+    *,
+    family: Family,
+    n_columns: int | None = None,
+    sample_weight: Any = None,
+    labels: Any = None,
+    row_prior: Any = None,
+    fixed: Any = None,
+    n_init: int = N_INIT,
+    tol: float = TOL,
+    max_iter: int = MAX_ITER,
+    accelerate: bool = True,
+    bounds: Any = None,
+    resolution: Any = None,
+    weight_concentration_prior: Any = None,
+    shape_prior: Any = None,
+    clean: bool = False,
+    devices: Any = None,
+) -> Job:
+    """Check the arguments of `fit`, look at how the data was recorded, and place it."""
+    placement = Placement.of(x)
+    if placement.mesh is not None:
+        x = placement.put(x)
+    x = as_rows(family, x, n_columns, keep_spread=placement.mesh is not None)
+    check_size(n_components, x)
+    max_iter, n_init = check_count("max_iter", max_iter, 1), check_count("n_init", n_init, 1)
+    tolerance = as_floats(tol, x.dtype)
+    if tolerance.shape or not (is_traced(tolerance) or tolerance >= 0):
+        raise ValueError(f"tol must be a number of nats ≥ 0; got {tol!r}.")
+    rules = Rules(tolerance, np.int32(max_iter), np.bool_(accelerate), np.array(-np.inf, x.dtype))
+    if shape_prior is not None and not family.takes_shape_prior:
+        raise ValueError(f"{family} has no shapes for shape_prior to act on.")
+    prior = as_prior(weight_concentration_prior, shape_prior, x.dtype)
+    resolution = as_resolution(0 if clean and resolution is None else resolution, x)
+    log_priors = as_log_priors(row_prior, labels, x, n_components)
+
+    if is_spread(x) and is_spread(sample_weight):
+        sample_weight = placement.put(sample_weight)
+    weights = as_weights(sample_weight, x, need_some=True)
+    cells = new_cells(x, bounds)
+    data = check_rows(family, x, weights, cells, clean)
+    cells = to_host(_find_cells(family, data, cells, resolution))
+    if clean:
+        traits = Traits(ties=not is_traced(resolution) and bool(resolution.any()))
+    else:
+        traits = family.find_traits(data.x, cells)
+
+    if data.weights is None:
+        data = data._replace(
+            weights=_ones(data.x) if is_spread(x) else np.ones(x.shape[0], x.dtype)
+        )
+    data = data._replace(log_priors=log_priors)
+    if namespace(data) is np:
+        data, placement = _pad(family, data, devices)
+    history = np.empty(min(2 ** max((max_iter - 1).bit_length(), 10), 2**16), bool)
+    fixed = as_fixed(fixed, n_components)
+    encoding, data = Encoding(cells, traits), placement.put(data)
+    return Job(family, data, encoding, prior, rules, np.int32(n_init), fixed, history, placement)
+
+
+@jax.jit
+def _ones(x: AnyArray) -> AnyArray:
+    return jnp.ones(len(x), x.dtype)
+
+
+@jit_unless_on_host
+def _find_cells(family: Family, data: Checked, cells: Cells, resolution: AnyArray | None) -> Cells:
+    x, weights = jax.lax.stop_gradient(data[:2]) if is_traced(data) else data[:2]
+    return family.find_cells(x, weights, cells, resolution)
+
+
+def _pad(family: Family, data: Checked, devices: Any) -> tuple[Checked, Placement]:
+    """Add rows of weight zero up to a standard size that the devices can share."""
+    x = family.pack(data.x)
+    devices = devices if devices is not None and isinstance(x, np.ndarray) else [None]
+    size = len(devices) * padded_size(-(-x.shape[0] // len(devices)))
+    weights, log_priors = jax.tree.map(
+        lambda v: pad_rows(v, size, 0), (data.weights, data.log_priors)
+    )
+    return Checked(pad_rows(x, size), weights, None, log_priors), Placement.over(devices)

@@ -1,0 +1,36 @@
+"""Row-wise answers for tables of any length, in bounded memory and with few compilations."""
+
+from typing import Any
+
+import numpy as np
+
+from betajax.blocks import pad_rows, padded_size
+from betajax.mixture import Mixture, score_rows, take_in
+from betajax.validation import InvalidValueError, is_sparse
+
+_VALUES_PER_CHUNK = 2**22
+
+
+def chunk_rows(x: Any, n_components: int) -> int:
+    """Return how many rows of `x` to handle at a time."""
+    width = x.nnz / x.shape[0] * n_components if is_sparse(x) else np.prod(x.shape[1:])
+    return 2 ** max(int(np.log2(_VALUES_PER_CHUNK / (width + n_components))), 6)
+
+
+def predict(mixture: Mixture, x: Any, answer: str) -> np.ndarray:
+    """Return `score_rows` of a NumPy, memory-mapped or CSR table, chunk by chunk."""
+    n, size = x.shape[0], chunk_rows(x, mixture.n_components)
+    result = None
+    for first in range(0, n, size):
+        try:
+            cast, data, traits = take_in(mixture, x[first : first + size])
+        except InvalidValueError as error:
+            raise error.shifted(first) from None
+        rows = data.x.shape[0]
+        data = data._replace(x=pad_rows(data.x, padded_size(rows)))
+        scores = np.asarray(score_rows(cast, data, traits, answer))[:rows]
+        if result is None:
+            result = np.empty((n, *scores.shape[1:]), scores.dtype)
+        result[first : first + rows] = scores
+    assert result is not None
+    return result
