@@ -1,0 +1,1 @@
+"""The applications and the benchmarks. They use only the public names of betajax."""
