@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from betajax import special
+from betajax.cells import Cells
+from betajax.chunks import Chunks
 from betajax.coordinates import Unconstrained, constrain, unconstrain
 from betajax.em import Statistics, e_step, em_step, expected_log_likelihood, m_step
 from betajax.families import (
@@ -15,10 +17,11 @@ from betajax.families import (
     Family,
     MultivariateBeta,
 )
-from betajax.fitting.driver import fit
+from betajax.fitting.driver import find_cells, fit
 from betajax.fitting.result import FitResult, Status
 from betajax.marginals import cdf, covariance, mean, ppf, sf, thresholds
 from betajax.mixture import Mixture, log_likelihood, log_prob, responsibilities, sample
+from betajax.online import online_step
 from betajax.selection import Criteria, Selection, criteria, select
 from betajax.uncertainty import StandardErrors, standard_errors
 
@@ -36,6 +39,8 @@ __all__ = [
     "BetaBinomial",
     "BetaBinomialMixture",
     "BetaMixture",
+    "Cells",
+    "Chunks",
     "Criteria",
     "CustomFamily",
     "Dirichlet",
@@ -59,11 +64,13 @@ __all__ = [
     "e_step",
     "em_step",
     "expected_log_likelihood",
+    "find_cells",
     "fit",
     "log_likelihood",
     "log_prob",
     "m_step",
     "mean",
+    "online_step",
     "ppf",
     "responsibilities",
     "sample",

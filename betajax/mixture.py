@@ -164,6 +164,7 @@ def take_in(
     row_prior: Any = None,
     clean: bool = False,
     ties: bool = False,
+    pad: bool = False,
 ) -> tuple[Mixture, Checked, Traits]:
     """Check `x` against a mixture, and return both in the dtype of `x`, with the data's traits."""
     check_mixture(mixture)
@@ -175,6 +176,8 @@ def take_in(
     if not is_traced(data):
         data = data._replace(x=family.pack(data.x))
     data = data._replace(log_priors=as_log_priors(row_prior, None, x, mixture.n_components))
+    if pad and not is_traced(data):
+        data = data.padded()
     return mixture, data, dataclasses.replace(traits, ties=traits.ties and ties)
 
 

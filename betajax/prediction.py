@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from betajax.blocks import pad_rows, padded_size
 from betajax.mixture import Mixture, score_rows, take_in
 from betajax.validation import InvalidValueError, is_sparse
 
@@ -23,11 +22,10 @@ def predict(mixture: Mixture, x: Any, answer: str) -> np.ndarray:
     result = None
     for first in range(0, n, size):
         try:
-            cast, data, traits = take_in(mixture, x[first : first + size])
+            cast, data, traits = take_in(mixture, x[first : first + size], pad=True)
         except InvalidValueError as error:
             raise error.shifted(first) from None
-        rows = data.x.shape[0]
-        data = data._replace(x=pad_rows(data.x, padded_size(rows)))
+        rows = min(size, n - first)
         scores = np.asarray(score_rows(cast, data, traits, answer))[:rows]
         if result is None:
             result = np.empty((n, *scores.shape[1:]), scores.dtype)

@@ -12,11 +12,12 @@ from jax.typing import ArrayLike
 
 from betajax.blocks import split_rows, sum_blocks
 from betajax.cells import Traits
+from betajax.chunks import Chunks
 from betajax.em import posterior
 from betajax.families import Beta
 from betajax.families.base import Family, Prior
 from betajax.fitting.climb import Callback
-from betajax.fitting.driver import carry_out
+from betajax.fitting.engine import carry_out
 from betajax.fitting.job import plan
 from betajax.fitting.result import FitResult, Status
 from betajax.mixture import Mixture, assemble, encoding_of, log_weights, row_weights, take_in
@@ -101,7 +102,7 @@ def criteria(
     -------
     Criteria
     """
-    mixture, data, traits = take_in(mixture, x, sample_weight, clean=clean, ties=True)
+    mixture, data, traits = take_in(mixture, x, sample_weight, clean=clean, ties=True, pad=True)
     prior = as_prior(None, LAPLACE_PRIOR if shape_prior is None else shape_prior, data.x.dtype)
     return _criteria(mixture, data, traits, prior)
 
@@ -189,6 +190,10 @@ def select(
     sizes = tuple(check_count("Each candidate", k, 1) for k in candidates)
     if not sizes:
         raise ValueError("candidates is empty.")
+    if isinstance(x, Chunks):
+        raise TypeError(
+            "select needs the data in memory. Choose K on a sample, then fit the chunks."
+        )
     if is_traced(key, x, options):
         raise TypeError("select cannot be traced. Use fit and criteria for each candidate.")
     shape_prior = LAPLACE_PRIOR if options.get("shape_prior") is None else options["shape_prior"]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from betajax.blocks import FILLER
+from betajax.blocks import FILLER, pad_rows, padded_size
 from betajax.cells import Cells, Traits, plain_cells
 from betajax.families.base import Family, Prior, Rule
 from betajax.tracing import AnyArray, is_spread, is_traced, jit_unless_on_host, namespace
@@ -60,6 +60,15 @@ class Checked(NamedTuple):
     weights: AnyArray
     valid: AnyArray
     log_priors: AnyArray = None
+
+    def padded(self, multiple: int = 1) -> "Checked":
+        """Add rows of weight zero to concrete data, up to one of a few sizes."""
+        n = self.x.shape[0]
+        size = multiple * padded_size(-(-n // multiple))
+        weights = np.zeros(size, self.x.dtype)
+        weights[:n] = 1 if self.weights is None else self.weights
+        log_priors = None if self.log_priors is None else pad_rows(self.log_priors, size, 0)
+        return Checked(pad_rows(self.x, size), weights, None, log_priors)
 
 
 def as_floats(values: Any, dtype: Any = None, *, keep_spread: bool = False) -> AnyArray:
@@ -213,6 +222,13 @@ def _enforce(rule: Rule, x: np.ndarray, weights: np.ndarray | None) -> None:
 def new_cells(x: AnyArray, bounds: Any) -> Cells:
     """Return plain cells for the columns of `x`."""
     return plain_cells(x.shape[1:2], x.dtype, bounds)
+
+
+def as_cells(cells: Any, x: AnyArray) -> Cells:
+    """Return the caller's cells in the dtype of `x`, or raise `ValueError`."""
+    if not isinstance(cells, Cells) or cells.step.shape != x.shape[1:2]:
+        raise ValueError(f"cells must come from find_cells, on data with {x.shape[1]} column(s).")
+    return Cells(*(as_floats(part, x.dtype) for part in cells))
 
 
 def as_log_priors(row_prior: Any, labels: Any, x: AnyArray, n_components: int) -> AnyArray | None:

@@ -21,11 +21,14 @@ from betajax.fitting.driver import fit
 from betajax.fitting.job import MAX_ITER, N_INIT, TOL
 from betajax.fitting.result import FitResult, Status
 from betajax.mixture import Mixture, component_means, sample
+from betajax.online import online_step
 from betajax.prediction import predict
 from betajax.selection import Criteria, criteria, select
 from betajax.validation import InvalidValueError, as_weights, check_count
 
 _AUTO_PATIENCE = 3
+_ROWS_PER_DEVICE = 50_000
+"""With fewer rows than this each, more devices cost more time than they save."""
 
 
 class MixtureEstimator(DensityMixin, BaseEstimator):
@@ -41,8 +44,10 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
     criterion : {"mml", "bic", "aic", "icl", "laplace"}, default "mml"
     max_components : int, default 32
         The largest K that "auto" tries.
-    n_init, tol, max_iter, accelerate, bounds, resolution, weight_concentration_prior, shape_prior
+    n_init, tol, max_iter, accelerate, bounds, resolution, cells
         As for `betajax.fit`. Note that `tol` is in nats of the total log-likelihood.
+    weight_concentration_prior, shape_prior
+        As for `betajax.fit`.
     init : Mixture, optional
         A mixture to start from.
     warm_start : bool, default False
@@ -89,6 +94,7 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
         accelerate: bool = True,
         bounds: Any = None,
         resolution: Any = None,
+        cells: Any = None,
         weight_concentration_prior: float | None = None,
         shape_prior: tuple[float, float] | None = None,
         init: Mixture | None = None,
@@ -105,6 +111,7 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
         self.accelerate = accelerate
         self.bounds = bounds
         self.resolution = resolution
+        self.cells = cells
         self.weight_concentration_prior = weight_concentration_prior
         self.shape_prior = shape_prior
         self.init = init
@@ -138,13 +145,40 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
         self.__dict__ = draft.__dict__
         return self
 
+    def partial_fit(
+        self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Update the mixture with one batch of a stream. See `betajax.online_step`.
+
+        The first batch gets a whole fit, so it should be large enough to show every component.
+        `status_`, `n_iter_` and the likelihoods go on describing that fit.
+        """
+        if not hasattr(self, "mixture_"):
+            self.fit(X, y, sample_weight)
+        with self._reading(X, dtype=self.weights_.dtype) as x:
+            mixture, self._running = _to_numpy(
+                online_step(
+                    self.mixture_,
+                    self._running,
+                    x,
+                    sample_weight=sample_weight,
+                    weight_concentration_prior=self.weight_concentration_prior,
+                    shape_prior=self.shape_prior,
+                )
+            )
+            self._keep(mixture)
+        return self
+
     def _fit(self, X: ArrayLike, sample_weight: ArrayLike | None) -> FitResult:
         warm = self.warm_start and hasattr(self, "mixture_")
-        names = ["n_init", "tol", "max_iter", "accelerate", "bounds", "resolution"]
+        names = ["n_init", "tol", "max_iter", "accelerate", "bounds", "resolution", "cells"]
         names += ["weight_concentration_prior", "shape_prior"]
         options = {name: getattr(self, name) for name in names}
         options.update(family=self.family, sample_weight=sample_weight)
         with self._reading(X, reset=not warm) as x, self._progress() as options["callback"]:
+            devices = jax.local_devices()
+            if x.shape[0] >= _ROWS_PER_DEVICE * len(devices):
+                options["devices"] = devices
             if isinstance(self.n_components, str):
                 result = self._select(x, options)
             else:
@@ -154,6 +188,7 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
                 self.selection_: Any = None
             self._keep(result.mixture)
             weights = as_weights(sample_weight, x)
+        self._running = None
         self.status_ = Status(int(result.status))
         self.converged_ = self.status_ == Status.CONVERGED
         self.n_iter_ = int(result.n_iter)
@@ -213,7 +248,7 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
         return table
 
     @contextlib.contextmanager
-    def _reading(self, X: ArrayLike, *, reset: bool = False) -> Iterator[Any]:
+    def _reading(self, X: ArrayLike, *, reset: bool = False, dtype: Any = None) -> Iterator[Any]:
         """Yield `X` as an array. Inside, JAX computes in its dtype and errors name its columns."""
         if not reset:
             check_is_fitted(self)
@@ -222,13 +257,16 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
             X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X,
             reset=reset,
             accept_sparse="csr" if self.family.takes_sparse else False,
-            dtype=[np.float64, np.float32],
+            dtype=dtype or [np.float64, np.float32],
             ensure_all_finite=False,
             allow_nd=self.family.row_rank > 1,
         )
         try:
             with jax.enable_x64(table.dtype == np.float64):
-                yield self._rows(table)
+                # A memory map stays one, so that it is read piece by piece.
+                yield self._rows(
+                    X if isinstance(X, np.memmap) and X.dtype == table.dtype else table
+                )
         except InvalidValueError as error:
             names = getattr(self, "feature_names_in_", None)
             raise error.named(None if names is None else names[:: self.family.row_rank]) from None

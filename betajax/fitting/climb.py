@@ -98,13 +98,14 @@ def begin(problem: Problem, weights: Array, params: PyTree, history_size: int) -
     )
 
 
-def hand_over(run: Run) -> Run:
-    """Move a run from a summary to more data. It keeps the curvature that it has learnt."""
+def hand_over(run: Run, growth: float = 1) -> Run:
+    """Move a run to more data, of `growth` times the weight. It keeps the curvature it has learnt."""
     dtype = run.stride.dtype
     calm = to_host(run.calm)
     unseen = run.spot._replace(objective=np.array(-np.inf, dtype))
     return run._replace(
         spot=unseen,
+        memory=run.memory if growth == 1 else quasi_newton.rescale(run.memory, growth),
         step=np.zeros(run.step.shape, dtype),
         stride=np.ones((), dtype),
         leaping=np.False_,

@@ -1,29 +1,28 @@
-"""`fit`: check the data, search for a start, climb to the maximum and report."""
+"""`fit`, the public entry to EM."""
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from betajax.cells import Cells
+from betajax.chunks import Chunks, as_chunks
 from betajax.families import Beta
 from betajax.families.base import Family
-from betajax.fitting.climb import Callback, Run, begin, climb
-from betajax.fitting.implicit import attach_derivatives
-from betajax.fitting.job import MAX_ITER, N_INIT, TOL, Job, plan
-from betajax.fitting.problem import Problem, prepare
-from betajax.fitting.result import FitResult, conclude
-from betajax.fitting.search import outranks, search
+from betajax.fitting.climb import Callback
+from betajax.fitting.engine import carry_out, carry_out_traced
+from betajax.fitting.job import MAX_ITER, N_INIT, TOL, look_at, plan
+from betajax.fitting.result import FitResult
+from betajax.fitting.streaming import fit_chunks
 from betajax.mixture import Mixture, cast, check_mixture
-from betajax.tracing import AnyArray, choose, is_traced, only_if, to_host
-from betajax.validation import check_count
+from betajax.tracing import is_traced, to_host
+from betajax.validation import as_resolution, as_rows, check_count, new_cells
 
 
 def fit(
     key: Array,
-    x: ArrayLike,
+    x: ArrayLike | Chunks,
     n_components: int,
     *,
     family: Family | None = None,
@@ -38,6 +37,7 @@ def fit(
     accelerate: bool = True,
     bounds: Any = None,
     resolution: ArrayLike | None = None,
+    cells: Cells | None = None,
     weight_concentration_prior: float | None = None,
     shape_prior: tuple[float, float] | None = None,
     clean: bool = False,
@@ -53,9 +53,9 @@ def fit(
     Parameters
     ----------
     key : PRNG key
-    x : array_like, shape (N, d) or (N,)
+    x : array_like, shape (N, d) or (N,), or Chunks
         The data. Its dtype, at least float32, is that of the computation. An array that is sharded
-        by rows is fitted where it lies.
+        by rows is fitted where it lies. `Chunks` and large memory maps are read piece by piece.
     n_components : int
         The number of components, K. Static under `jit`.
     family : Family, optional
@@ -84,6 +84,8 @@ def fit(
     resolution : float or array_like, shape (d,), optional
         The step to which values were rounded, in their own units; 0 for exact values. By default
         it is found from the ties.
+    cells : Cells, optional
+        The result of `find_cells`, to use instead of `bounds`, `resolution` and a look at `x`.
     weight_concentration_prior : float ≥ 1, optional
         The concentration of a symmetric Dirichlet prior on the weights.
     shape_prior : (float, float), optional
@@ -117,36 +119,37 @@ def fit(
     True
     """
     n_components = check_count("n_components", n_components, 1)
-    family, bounds = model_of(init, n_components, family, bounds)
+    family, bounds = _model_of(init, n_components, family, bounds)
     if fixed is not None and init is None:
         raise ValueError("fixed needs init, which gives the fixed components their parameters.")
-    job = plan(
-        x,
-        n_components,
-        family=family,
-        n_columns=None if init is None else init.n_columns,
-        sample_weight=sample_weight,
-        labels=labels,
-        row_prior=row_prior,
-        fixed=fixed,
-        n_init=n_init,
-        tol=tol,
-        max_iter=max_iter,
-        accelerate=accelerate,
-        bounds=bounds,
-        resolution=resolution,
-        weight_concentration_prior=weight_concentration_prior,
-        shape_prior=shape_prior,
-        clean=clean,
-        devices=devices,
-    )
+    options: dict[str, Any] = {
+        "family": family,
+        "n_columns": None if init is None else init.n_columns,
+        "labels": labels,
+        "row_prior": row_prior,
+        "fixed": fixed,
+        "n_init": n_init,
+        "tol": tol,
+        "max_iter": max_iter,
+        "accelerate": accelerate,
+        "bounds": bounds,
+        "resolution": resolution,
+        "cells": cells,
+        "weight_concentration_prior": weight_concentration_prior,
+        "shape_prior": shape_prior,
+        "clean": clean,
+        "devices": devices,
+    }
+    if chunks := as_chunks(x, sample_weight):
+        return fit_chunks(key, chunks, n_components, init=init, callback=callback, **options)
+    job = plan(x, n_components, sample_weight=sample_weight, **options)
     init = None if init is None else cast(init, job.data.x.dtype)
     if is_traced(key, job, init):
-        return _carry_out_traced(key, job, np.ones(n_components, bool), init)
+        return carry_out_traced(key, job, np.ones(n_components, bool), init)
     return carry_out(key, job, np.ones(n_components, bool), init, callback)
 
 
-def model_of(
+def _model_of(
     init: Mixture | None, n_components: int, family: Family | None, bounds: Any
 ) -> tuple[Family, Any]:
     """Return the family and the bounds, which default to those of `init`."""
@@ -161,42 +164,27 @@ def model_of(
     return init.family, to_host(init.cells.bounds) if bounds is None else bounds
 
 
-def carry_out(
-    key: Array,
-    job: Job,
-    active: AnyArray,
-    init: Mixture | None = None,
-    callback: Callback | None = None,
-) -> FitResult:
-    """Fit the `active` components, (K,). The others get weight 0 and come last."""
-    problem = prepare(job)
-    unlabelled = np.bool_(job.data.log_priors is None)
+def find_cells(
+    x: ArrayLike,
+    *,
+    family: Family = Beta(),  # noqa: B008
+    sample_weight: ArrayLike | None = None,
+    bounds: Any = None,
+    resolution: ArrayLike | None = None,
+) -> Cells:
+    """Return the rounding steps, edge cells and constant columns that `fit` would find in `x`.
 
-    def afresh() -> Run:
-        return climb(problem, search(key, job, problem, active, callback), job.rules, callback)
+    Give them to a hand-built `Mixture` before running `em_step` on rounded data, or to several fits
+    whose densities must be comparable.
 
-    if init is None:
-        return conclude(job, afresh(), unlabelled)
-    warm = climb(problem, warm_start(problem, init, job.history), job.rules, callback)
-    if job.fixed is not None:
-        return conclude(job, warm, np.False_)
-    fresh = only_if(to_host(warm.unsound).any(), afresh, warm)
-    renewed = outranks(fresh, warm, np.inf)
-    return conclude(job, choose(renewed, fresh, warm), renewed & unlabelled)
+    Parameters
+    ----------
+    x, family, sample_weight, bounds, resolution
+        As for `fit`.
 
-
-@jax.jit
-def _carry_out_traced(key: Array, job: Job, active: Array, init: Mixture | None) -> FitResult:
-    frozen, init = jax.lax.stop_gradient((job, init))
-    if job.data.valid is not None:
-        # Invalid data must not hold up the rest of a batch.
-        max_iter = jnp.where(job.data.valid.all(), job.rules.max_iter, 0)
-        frozen = frozen._replace(rules=frozen.rules._replace(max_iter=max_iter))
-    return attach_derivatives(carry_out(key, frozen, active, init), job)
-
-
-@jax.jit
-def warm_start(problem: Problem, init: Mixture, history: Array) -> Run:
-    """Return a run that starts from `init`, with all its components in use."""
-    weights = jnp.maximum(init.weights, np.finfo(init.weights.dtype).tiny ** 0.5)
-    return begin(problem, weights, init.params, len(history))
+    Returns
+    -------
+    Cells
+    """
+    x = as_rows(family, x)
+    return look_at(family, x, sample_weight, new_cells(x, bounds), as_resolution(resolution, x))[1]

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from betajax.blocks import pad_rows, padded_size
 from betajax.cells import Cells, Encoding, Traits
 from betajax.families.base import Family, Prior
 from betajax.sharding import Placement
 from betajax.tracing import AnyArray, is_spread, is_traced, jit_unless_on_host, namespace, to_host
 from betajax.validation import (
     Checked,
+    as_cells,
     as_fixed,
     as_floats,
     as_log_priors,
@@ -72,6 +72,7 @@ def plan(
     accelerate: bool = True,
     bounds: Any = None,
     resolution: Any = None,
+    cells: Cells | None = None,
     weight_concentration_prior: Any = None,
     shape_prior: Any = None,
     clean: bool = False,
@@ -96,19 +97,18 @@ def plan(
 
     if is_spread(x) and is_spread(sample_weight):
         sample_weight = placement.put(sample_weight)
-    weights = as_weights(sample_weight, x, need_some=True)
-    cells = new_cells(x, bounds)
-    data = check_rows(family, x, weights, cells, clean)
-    cells = to_host(_find_cells(family, data, cells, resolution))
+    if cells is None:
+        data, cells = look_at(family, x, sample_weight, new_cells(x, bounds), resolution, clean)
+    else:
+        cells = as_cells(cells, x)
+        data = check_rows(family, x, as_weights(sample_weight, x, need_some=True), cells, clean)
     if clean:
-        traits = Traits(ties=not is_traced(resolution) and bool(resolution.any()))
+        traits = Traits(ties=not is_traced(resolution) and bool(np.any(resolution)))
     else:
         traits = family.find_traits(data.x, cells)
 
-    if data.weights is None:
-        data = data._replace(
-            weights=_ones(data.x) if is_spread(x) else np.ones(x.shape[0], x.dtype)
-        )
+    if data.weights is None and namespace(data, log_priors) is not np:
+        data = data._replace(weights=_ones(data.x))
     data = data._replace(log_priors=log_priors)
     if namespace(data) is np:
         data, placement = _pad(family, data, devices)
@@ -116,6 +116,19 @@ def plan(
     fixed = as_fixed(fixed, n_components)
     encoding, data = Encoding(cells, traits), placement.put(data)
     return Job(family, data, encoding, prior, rules, np.int32(n_init), fixed, history, placement)
+
+
+def look_at(
+    family: Family,
+    x: AnyArray,
+    sample_weight: Any,
+    cells: Cells,
+    resolution: AnyArray,
+    clean: bool = False,
+) -> tuple[Checked, Cells]:
+    """Check training rows, and complete `cells` from them."""
+    data = check_rows(family, x, as_weights(sample_weight, x, need_some=True), cells, clean)
+    return data, to_host(_find_cells(family, data, cells, resolution))
 
 
 @jax.jit
@@ -130,11 +143,7 @@ def _find_cells(family: Family, data: Checked, cells: Cells, resolution: AnyArra
 
 
 def _pad(family: Family, data: Checked, devices: Any) -> tuple[Checked, Placement]:
-    """Add rows of weight zero up to a standard size that the devices can share."""
-    x = family.pack(data.x)
-    devices = devices if devices is not None and isinstance(x, np.ndarray) else [None]
-    size = len(devices) * padded_size(-(-x.shape[0] // len(devices)))
-    weights, log_priors = jax.tree.map(
-        lambda v: pad_rows(v, size, 0), (data.weights, data.log_priors)
-    )
-    return Checked(pad_rows(x, size), weights, None, log_priors), Placement.over(devices)
+    """Pack the rows, and pad them to a standard size that the devices can share."""
+    data = data._replace(x=family.pack(data.x))
+    devices = devices if devices is not None and isinstance(data.x, np.ndarray) else [None]
+    return data.padded(len(devices)), Placement.over(devices)

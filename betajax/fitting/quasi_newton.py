@@ -33,6 +33,11 @@ def remember(memory: Array, move: Array, fall: Array, expected_fall: Array) -> A
     return jnp.concatenate([memory[1:], jnp.where(expected > 0, secant, 0)[None]])
 
 
+def rescale(memory: Array, growth: float) -> Array:
+    """Return the memory for an objective that is `growth` times as large."""
+    return memory.at[:, 1].multiply(growth)
+
+
 def direction(memory: Array, gradient: Array, em_step: Array) -> Array:
     """Return the accelerated step, by the two-loop recursion."""
     curvatures = (memory[:, 0] * memory[:, 1]).sum(axis=1)

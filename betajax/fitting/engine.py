@@ -1,0 +1,67 @@
+"""The order of work in a fit: a warm start or a search, the final climb, and the result."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.fitting.climb import Callback, Run, begin, climb
+from betajax.fitting.implicit import attach_derivatives
+from betajax.fitting.job import Job
+from betajax.fitting.problem import Problem, prepare
+from betajax.fitting.result import FitResult, conclude
+from betajax.fitting.search import outranks, search
+from betajax.mixture import Mixture
+from betajax.tracing import AnyArray, choose, only_if, to_host
+
+
+def reach_optimum(
+    key: Array,
+    job: Job,
+    problem: Problem,
+    active: AnyArray,
+    init: Mixture | None,
+    callback: Callback | None,
+) -> tuple[Run, AnyArray]:
+    """Return the finished run, and whether its components are in no order that the caller chose."""
+    unlabelled = np.bool_(job.data.log_priors is None)
+
+    def afresh() -> Run:
+        return climb(problem, search(key, job, problem, active, callback), job.rules, callback)
+
+    if init is None:
+        return afresh(), unlabelled
+    warm = climb(problem, _warm_start(problem, init, job.history), job.rules, callback)
+    if job.fixed is not None:
+        return warm, np.False_
+    fresh = only_if(to_host(warm.unsound).any(), afresh, warm)
+    renewed = outranks(fresh, warm, np.inf)
+    return choose(renewed, fresh, warm), renewed & unlabelled
+
+
+def carry_out(
+    key: Array,
+    job: Job,
+    active: AnyArray,
+    init: Mixture | None = None,
+    callback: Callback | None = None,
+) -> FitResult:
+    """Fit the `active` components, (K,). The others get weight 0 and come last."""
+    return conclude(job, *reach_optimum(key, job, prepare(job), active, init, callback))
+
+
+@jax.jit
+def carry_out_traced(key: Array, job: Job, active: Array, init: Mixture | None) -> FitResult:
+    """Do the same as one compiled, differentiable program."""
+    frozen, init = jax.lax.stop_gradient((job, init))
+    if job.data.valid is not None:
+        # Invalid data must not hold up the rest of a batch.
+        max_iter = jnp.where(job.data.valid.all(), job.rules.max_iter, 0)
+        frozen = frozen._replace(rules=frozen.rules._replace(max_iter=max_iter))
+    return attach_derivatives(carry_out(key, frozen, active, init), job)
+
+
+@jax.jit
+def _warm_start(problem: Problem, init: Mixture, history: Array) -> Run:
+    weights = jnp.maximum(init.weights, np.finfo(init.weights.dtype).tiny ** 0.5)
+    return begin(problem, weights, init.params, len(history))

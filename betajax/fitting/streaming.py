@@ -1,0 +1,83 @@
+"""A fit over chunks: search on a sample in memory, then finish with exact passes over the source."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from betajax.cells import Traits
+from betajax.chunks import Chunks, survey
+from betajax.em import expect_rows
+from betajax.families.base import Family
+from betajax.fitting import climb
+from betajax.fitting.engine import reach_optimum
+from betajax.fitting.job import plan
+from betajax.fitting.problem import prepare
+from betajax.fitting.result import FitResult, conclude
+from betajax.mixture import Mixture, cast, sum_log_probs
+from betajax.tracing import PyTree, is_traced, to_host
+from betajax.validation import as_resolution, new_cells
+
+_next_mixture, _absorb, _mark_unsound = map(
+    jax.jit, (climb.next_mixture, climb.absorb, climb.mark_unsound)
+)
+
+
+def fit_chunks(
+    key: Array,
+    chunks: Chunks,
+    n_components: int,
+    *,
+    family: Family,
+    init: Mixture | None,
+    callback: climb.Callback | None,
+    **options: Any,
+) -> FitResult:
+    """Fit as `fit` does, holding only one piece of the data at a time."""
+    if is_traced(key, init) or options["labels"] is not None or options["row_prior"] is not None:
+        raise ValueError("A fit over chunks cannot be traced, and takes no labels or row_prior.")
+    cells = options.pop("cells")
+    bounds = options.pop("bounds") if cells is None else cells.bounds
+    seen = survey(chunks, family, bounds)
+    resolution = as_resolution(options.pop("resolution"), seen.rows)
+    if cells is None:
+        cells = seen.find_cells(family, new_cells(seen.rows, bounds), resolution)
+    options.update(sample_weight=seen.weights, cells=cells, devices=None)
+    job = plan(seen.rows, n_components, family=family, **options)
+    traits = family.find_traits(np.nan_to_num(seen.extremes, nan=0.5), job.encoding.cells)
+    traits = dataclasses.replace(traits, gaps=seen.has_gaps)
+    job = job._replace(encoding=job.encoding._replace(traits=traits))
+
+    def add_up(
+        function: Callable[..., PyTree], mixture: Mixture, traits: Traits, unit: float
+    ) -> PyTree:
+        total, weight = None, 0.0
+        for _, data in chunks.read(family, bounds, seen.rows):
+            piece = data.padded()
+            weight += piece.weights.sum(dtype=float)
+            part = jax.tree.map(
+                lambda leaf: np.asarray(leaf, float), function(mixture, piece, traits)
+            )
+            total = part if total is None else jax.tree.map(np.add, total, part)
+        if not np.isclose(weight, seen.total_weight, rtol=1e-9, atol=0):
+            raise ValueError("The source gave other rows when it was read again.")
+        return jax.tree.map(lambda leaf: np.asarray(leaf / unit, seen.rows.dtype), total)
+
+    problem = prepare(job)
+    init = None if init is None else cast(init, seen.rows.dtype)
+    run, reorder = reach_optimum(key, job, problem, np.ones(n_components, bool), init, callback)
+    run = climb.hand_over(run, growth=seen.total_weight / seen.weights.sum(dtype=float))
+    problem = problem._replace(offset=np.zeros_like(to_host(problem.offset)))
+    while not run.stopped:
+        stats = add_up(expect_rows, _next_mixture(problem, run)[0], traits, float(problem.unit))
+        run = _absorb(problem, run, job.rules, stats)
+        if callback is not None:
+            callback(1, float(run.spot.log_likelihood))
+    result = conclude(job, _mark_unsound(problem, run), reorder)
+    if not traits.ties:
+        return result
+    exact = add_up(sum_log_probs, result.mixture, Traits(traits.edges, traits.gaps), 1.0)
+    return result._replace(log_likelihood=jax.device_put(exact))

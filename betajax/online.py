@@ -1,0 +1,74 @@
+"""Online EM, for data that passes by once."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from betajax.cells import Traits
+from betajax.em import Statistics, expect_rows, maximise
+from betajax.families.base import Prior
+from betajax.mixture import Mixture, assemble, take_in
+from betajax.tracing import choose
+from betajax.validation import Checked, as_prior
+
+
+def online_step(
+    mixture: Mixture,
+    running: Statistics | None,
+    x: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    decay: float = 0.6,
+    weight_concentration_prior: float | None = None,
+    shape_prior: tuple[float, float] | None = None,
+) -> tuple[Mixture, Statistics]:
+    """Blend a batch into the running statistics, and take an M-step on them.
+
+    The batch gets the share (its weight / all weight so far)^`decay`. Columns that were constant
+    when `mixture` was fitted take part again. Under a trace, an invalid batch is skipped.
+
+    Parameters
+    ----------
+    mixture : Mixture
+        For the first batch, usually a fit to that batch.
+    running : Statistics or None
+        What the previous step returned; None at first.
+    x : array_like, shape (N, d) or (N,)
+    sample_weight : array_like, shape (N,), optional
+    decay : float in (0.5, 1], default 0.6
+        1 weighs all rows alike. Less forgets the statistics of early, poor parameters sooner.
+    weight_concentration_prior, shape_prior : optional
+        As for `fit`.
+
+    Returns
+    -------
+    mixture : Mixture
+    running : Statistics
+    """
+    mixture, data, traits = take_in(mixture, x, sample_weight, ties=True, pad=True)
+    prior = as_prior(weight_concentration_prior, shape_prior, data.x.dtype)
+    return _online_step(mixture, running, data, traits, prior, decay)
+
+
+@jax.jit
+def _online_step(
+    mixture: Mixture,
+    running: Statistics | None,
+    data: Checked,
+    traits: Traits,
+    prior: Prior,
+    decay: Array,
+) -> tuple[Mixture, Statistics]:
+    cells = mixture.cells._replace(constant=jnp.zeros_like(mixture.cells.constant))
+    mixture = assemble(mixture.family, mixture.weights, mixture.params, cells)
+    batch = expect_rows(mixture, data, traits)
+    running = jax.tree.map(jnp.zeros_like, batch) if running is None else running
+    old, new = running.counts.sum().astype(data.x.dtype), batch.counts.sum()
+    share = (new / (old + new)) ** decay
+    # Both are rescaled to all the weight so far, against which the priors count.
+    old_scale = jnp.where(old > 0, (1 - share) * (old + new) / old, 0)
+    blended = jax.tree.map(
+        lambda a, b: old_scale * a + share * (old + new) / new * b, running, batch
+    )
+    return choose(new > 0, (maximise(mixture, blended, prior), blended), (mixture, running))
