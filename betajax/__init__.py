@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         BetaMixture,
         DirichletMixture,
         DirichletMultinomialMixture,
+        MixtureClassifier,
         MultivariateBetaMixture,
     )
 
@@ -50,6 +51,7 @@ __all__ = [
     "Family",
     "FitResult",
     "Mixture",
+    "MixtureClassifier",
     "MultivariateBeta",
     "MultivariateBetaMixture",
     "Selection",

@@ -106,9 +106,10 @@ class Survey(NamedTuple):
         )
 
 
-def survey(chunks: Chunks, family: Family, bounds: Any) -> Survey:
+def survey(chunks: Chunks, family: Family, bounds: Any, seed: np.ndarray) -> Survey:
     """Check all the data, and keep a sample and the extremes."""
-    generator, total, has_gaps = np.random.default_rng(0), 0.0, False
+    # Salted, so that the sample is independent of data that was simulated from the same seed.
+    generator, total, has_gaps = np.random.default_rng([0xBE7A, *seed.ravel()]), 0.0, False
     kept: list[np.ndarray] = []
     extremes: list[np.ndarray] = []
     cutoff = 1.0

@@ -213,7 +213,8 @@ def score_rows(mixture: Mixture, data: Checked, traits: Traits, answer: str) -> 
 
     def score(block: AnyArray, log_priors: Array | None) -> Array:
         features, offset = family.features(block, encoding)
-        joint = family.log_densities(coefficients, features) + priors
+        evaluate = family.log_densities if answer == "labels" else family.exact_log_densities
+        joint = evaluate(coefficients, features) + priors
         chex.assert_shape(joint, (mixture.n_components, block.shape[0]))
         if log_priors is not None:
             joint += log_priors.T

@@ -112,6 +112,10 @@ class Family(abc.ABC):
     def log_densities(self, coefficients: PyTree, features: PyTree) -> Array:
         """Return the log-density of each row under each component, (K, B), less the offset."""
 
+    def exact_log_densities(self, coefficients: PyTree, features: PyTree) -> Array:
+        """Return `log_densities` without any approximation that only serves to speed up a fit."""
+        return self.log_densities(coefficients, features)
+
     def pull_back(self, coefficients: PyTree, features: PyTree, members: Array) -> PyTree:
         """Return the gradient of ⟨`members`, `log_densities`⟩ with respect to the coefficients."""
         return jax.vjp(lambda c: self.log_densities(c, features), coefficients)[1](members)[0]

@@ -41,7 +41,7 @@ def fit_chunks(
         raise ValueError("A fit over chunks cannot be traced, and takes no labels or row_prior.")
     cells = options.pop("cells")
     bounds = options.pop("bounds") if cells is None else cells.bounds
-    seen = survey(chunks, family, bounds)
+    seen = survey(chunks, family, bounds, np.asarray(jax.random.key_data(key)))
     resolution = as_resolution(options.pop("resolution"), seen.rows)
     if cells is None:
         cells = seen.find_cells(family, new_cells(seen.rows, bounds), resolution)
