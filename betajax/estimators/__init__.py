@@ -1,5 +1,6 @@
 """Estimators in the style of scikit-learn. Only this package imports it."""
 
+from betajax.estimators.classifier import MixtureClassifier
 from betajax.estimators.mixtures import (
     BetaBinomialMixture,
     BetaMixture,
@@ -13,5 +14,6 @@ __all__ = [
     "BetaMixture",
     "DirichletMixture",
     "DirichletMultinomialMixture",
+    "MixtureClassifier",
     "MultivariateBetaMixture",
 ]

@@ -1,0 +1,219 @@
+"""A classifier that fits one mixture to each class and combines them by Bayes' rule."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import issparse
+from scipy.special import log_softmax
+from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
+from sklearn.utils import Tags, _safe_indexing, get_tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
+
+from betajax.estimators.base import MixtureEstimator
+from betajax.fitting.driver import find_cells
+from betajax.validation import as_weights
+
+WEAK_SHAPE_PRIOR = (0.1, 0.1)
+"""Stands in for maximum likelihood where a class has only one value of some column."""
+
+
+class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
+    """One mixture a class, combined by Bayes' rule.
+
+    All classes share the rounding steps and edge cells of the whole training set, which makes
+    their densities comparable. Maximum likelihood would let a column that never varies within a
+    class rule that class out on its own, so such a class is fitted with ``shape_prior=(0.1, 0.1)``
+    unless `estimator` has a prior already. A fit that fails or is interrupted changes nothing.
+
+    Parameters
+    ----------
+    estimator : estimator
+        Cloned for each class: any mixture estimator of this package, or another density estimator
+        with `score_samples`, such as `GaussianMixture`. With ``n_components="auto"`` each class
+        chooses its own number of components.
+    n_components : int, "auto" or dict, optional
+        Overrides that of `estimator`: for all classes, or for those whose labels a dict holds.
+    priors : array_like, shape (C,), optional
+        The probabilities of the classes, in sorted order. By default, their shares of the data.
+
+    Attributes
+    ----------
+    classes_ : ndarray, shape (C,)
+        The sorted labels of the rows that have weight.
+    class_prior_ : ndarray, shape (C,)
+    estimators_ : list
+        The fitted mixtures, in the order of `classes_`.
+    n_features_in_, feature_names_in_
+        As in scikit-learn.
+
+    Examples
+    --------
+    >>> import betajax as bj
+    >>> X, y = [[0.1], [0.12], [0.15], [0.8], [0.85], [0.9]], ["low"] * 3 + ["high"] * 3
+    >>> bj.MixtureClassifier(bj.BetaMixture()).fit(X, y).predict([[0.2], [0.7]]).tolist()
+    ['low', 'high']
+    """
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        n_components: int | str | Mapping[Any, int | str] | None = None,
+        priors: ArrayLike | None = None,
+    ) -> None:
+        self.estimator = estimator
+        self.n_components = n_components
+        self.priors = priors
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags = copy.copy(get_tags(self.estimator).input_tags)
+        return tags
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit a mixture to each class.
+
+        Parameters
+        ----------
+        X : array_like, DataFrame or sparse table, shape (N, d)
+            Whatever `estimator` takes.
+        y : array_like, shape (N,)
+            The labels: numbers or strings.
+        sample_weight : array_like, shape (N,), optional
+            Frequencies, if `estimator` takes them.
+
+        Returns
+        -------
+        self
+        """
+        draft = copy.copy(self)
+        draft._fit(X, y, sample_weight)
+        self.__dict__ = draft.__dict__
+        return self
+
+    def _fit(self, X: Any, y: Any, sample_weight: ArrayLike | None) -> None:
+        if not hasattr(self.estimator, "score_samples"):
+            raise TypeError(
+                "estimator must be a density estimator with score_samples, such as "
+                f"betajax.BetaMixture(); got {self.estimator!r}."
+            )
+        if sample_weight is not None and not has_fit_parameter(self.estimator, "sample_weight"):
+            raise ValueError(f"{type(self.estimator).__name__} does not take sample_weight.")
+        table, labels = self._validate(X, y=y)
+        check_classification_targets(labels)
+        weights = as_weights(sample_weight, table, need_some=True)
+        counted = np.ones(len(labels), bool) if weights is None else weights > 0
+        self.classes_ = np.unique(labels[counted])
+        members = [np.flatnonzero(counted & (labels == label)) for label in self.classes_]
+        self.class_prior_ = self._class_prior(
+            [len(rows) if weights is None else weights[rows].sum() for rows in members]
+        )
+        sizes = self._sizes()
+        X = self._keep_frame(X, table)
+        template = _with_shared_cells(self.estimator, X, weights)
+        varies = _varies(table[counted])
+
+        self.estimators_ = []
+        for label, rows in zip(self.classes_.tolist(), members, strict=True):
+            estimator = clone(template)
+            if label in sizes:
+                estimator.set_params(n_components=sizes[label])
+            if _lacks_shape_prior(estimator) and (varies & ~_varies(table[rows])).any():
+                estimator.set_params(shape_prior=WEAK_SHAPE_PRIOR)
+            options = {} if weights is None else {"sample_weight": weights[rows]}
+            try:
+                self.estimators_.append(estimator.fit(_safe_indexing(X, rows), **options))
+            except ValueError as error:
+                error.add_note(f"Raised while fitting class {label!r}, of {len(rows)} row(s).")
+                raise
+
+    def _validate(self, X: Any, **options: Any) -> Any:
+        """Check the table's form and names. Its values are left to the mixtures."""
+        return validate_data(
+            self,
+            X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X,
+            accept_sparse="csr" if get_tags(self).input_tags.sparse else False,
+            dtype=[np.float64, np.float32],
+            ensure_all_finite=False,
+            allow_nd=True,
+            **options,
+        )
+
+    def _keep_frame(self, X: Any, table: Any) -> Any:
+        """Prefer a frame to its values, so that the mixtures' errors can name its columns."""
+        return X if hasattr(self, "feature_names_in_") and hasattr(X, "columns") else table
+
+    def _class_prior(self, totals: list[float]) -> np.ndarray:
+        if self.priors is None:
+            return np.array(totals, float) / np.sum(totals, dtype=float)
+        priors = np.array(self.priors, float)
+        if priors.shape != (len(totals),) or (priors < 0).any() or not np.isclose(priors.sum(), 1):
+            raise ValueError(
+                f"priors must be {len(totals)} probabilities that sum to 1, one for each of the "
+                f"classes {self.classes_.tolist()}; got {self.priors!r}."
+            )
+        return priors
+
+    def _sizes(self) -> Mapping[Any, int | str]:
+        labels, sizes = self.classes_.tolist(), self.n_components
+        if not isinstance(sizes, Mapping):
+            return {} if sizes is None else dict.fromkeys(labels, sizes)
+        if not sizes.keys() <= set(labels):
+            raise ValueError(f"The keys of n_components must be among {labels}; got {sizes!r}.")
+        return sizes
+
+    def predict_joint_log_proba(self, X: ArrayLike) -> np.ndarray:
+        """Return log P(class) + log p(row | class), (N, C)."""
+        check_is_fitted(self)
+        X = self._keep_frame(X, self._validate(X, reset=False))
+        densities = np.column_stack([mixture.score_samples(X) for mixture in self.estimators_])
+        with np.errstate(divide="ignore"):
+            return densities + np.log(self.class_prior_).astype(densities.dtype)
+
+    def predict_log_proba(self, X: ArrayLike) -> np.ndarray:
+        """Return the logarithm of each class's posterior probability, (N, C)."""
+        return log_softmax(self.predict_joint_log_proba(X), axis=1)
+
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
+        """Return each class's posterior probability, (N, C)."""
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """Return the likeliest class of each row, (N,)."""
+        likeliest = self.predict_joint_log_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+
+def _with_shared_cells(estimator: Any, X: Any, weights: np.ndarray | None) -> Any:
+    """Return a copy of `estimator` that reads every class on the cells of the whole of `X`."""
+    template = clone(estimator)
+    if not isinstance(template, MixtureEstimator) or template.cells is not None:
+        return template
+    with template._reading(X, reset=True) as x:
+        cells = find_cells(
+            x,
+            family=template.family,
+            sample_weight=weights,
+            bounds=template.bounds,
+            resolution=template.resolution,
+        )
+    return template.set_params(cells=cells, bounds=None, resolution=None)
+
+
+def _lacks_shape_prior(estimator: Any) -> bool:
+    return (
+        isinstance(estimator, MixtureEstimator)
+        and estimator.family.takes_shape_prior
+        and estimator.shape_prior is None
+    )
+
+
+def _varies(table: Any) -> np.ndarray:
+    """Tell which columns hold more than one value, gaps aside."""
+    if issparse(table):
+        return (table.max(axis=0) - table.min(axis=0)).toarray().ravel() > 0
+    return np.fmax.reduce(table) > np.fmin.reduce(table)
