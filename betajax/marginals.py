@@ -1,6 +1,7 @@
 """Questions to a mixture: its moments, and each column's tails, quantiles and thresholds."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -160,10 +161,11 @@ def thresholds(mixture: Mixture, *, column: int | None = None) -> Array:
         raise ValueError(
             f"Thresholds cut one column, but the mixture has {mixture.n_columns}. Pass column=."
         )
-    return _thresholds(mixture, _as_index("column", column or 0, mixture.n_columns))
+    return _thresholds(mixture, as_index("column", column or 0, mixture.n_columns))
 
 
-def _as_index(name: str, index: Any, size: int) -> Any:
+def as_index(name: str, index: Any, size: int) -> Any:
+    """Return `index`, or raise `ValueError` if it is concrete and not in range(size)."""
     if index is None or is_traced(index):
         return index
     if check_count(name, index, 0) >= size:
@@ -175,7 +177,7 @@ def _options(mixture: Mixture, component: Any, total_count: Any) -> tuple[Any, A
     check_mixture(mixture)
     if not mixture.family.counts_trials:
         refuse_total_count(mixture.family, total_count)
-    return _as_index("component", component, mixture.n_components), as_total_count(total_count)
+    return as_index("component", component, mixture.n_components), as_total_count(total_count)
 
 
 def _moment_options(mixture: Mixture, component: Any, total_count: Any) -> tuple[Any, Any]:
@@ -272,12 +274,19 @@ def _answer(
 
     shapes = mixture.family.marginal_shapes(mixture.params).swapaxes(0, 1)
     if totals is None:
-        answers = jax.vmap(about_values)(shapes, columns(x), mixture.cells.bounds)
+        answers = _map_columns(about_values, shapes, columns(x), mixture.cells.bounds)
     else:
         # With one total, all the rows share one table of probabilities.
         totals = columns(totals) if totals.ndim else jnp.full((d, 1), totals, x.dtype)
-        answers = jax.vmap(about_counts)(shapes, columns(x), totals)
+        answers = _map_columns(about_counts, shapes, columns(x), totals)
     return answers.T.reshape(shape)
+
+
+def _map_columns(function: Callable[..., Array], *arguments: Array) -> Array:
+    # On a CPU, jaxlib 0.10.2 gives garbage for these float32 sums under a batch axis of length 1.
+    if len(arguments[0]) == 1:
+        return function(*(argument[0] for argument in arguments))[None]
+    return jax.vmap(function)(*arguments)
 
 
 def _answer_shape(points: tuple[int, ...], totals: tuple[int, ...], d: int) -> tuple[int, ...]:

@@ -116,6 +116,12 @@ def test_single_precision():
     assert_allclose(mixed(stats.beta.cdf, np.float64(x), shapes), p, rtol=1e-4)
 
 
+def test_single_precision_on_thousands_of_points():
+    # At this size XLA hands the sums to another library, which has miscompiled them.
+    x = np.linspace(0.01, 0.99, 6000, dtype=np.float32)
+    assert_allclose(cdf(one_column(), x), mixed(stats.beta.cdf, np.float64(x)), rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("family", "params", "margins"),
     [
