@@ -11,6 +11,7 @@ from betajax.em import Statistics, e_step, em_step, expected_log_likelihood, m_s
 from betajax.families import (
     Beta,
     BetaBinomial,
+    CopulaBeta,
     CustomFamily,
     Dirichlet,
     DirichletMultinomial,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from betajax.estimators import (
         BetaBinomialMixture,
         BetaMixture,
+        CopulaBetaMixture,
         DirichletMixture,
         DirichletMultinomialMixture,
         MixtureClassifier,
@@ -42,6 +44,8 @@ __all__ = [
     "BetaMixture",
     "Cells",
     "Chunks",
+    "CopulaBeta",
+    "CopulaBetaMixture",
     "Criteria",
     "CustomFamily",
     "Dirichlet",

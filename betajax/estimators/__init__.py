@@ -1,6 +1,7 @@
 """Estimators in the style of scikit-learn. Only this package imports it."""
 
 from betajax.estimators.classifier import MixtureClassifier
+from betajax.estimators.copula import CopulaBetaMixture
 from betajax.estimators.mixtures import (
     BetaBinomialMixture,
     BetaMixture,
@@ -12,6 +13,7 @@ from betajax.estimators.mixtures import (
 __all__ = [
     "BetaBinomialMixture",
     "BetaMixture",
+    "CopulaBetaMixture",
     "DirichletMixture",
     "DirichletMultinomialMixture",
     "MixtureClassifier",

@@ -2,6 +2,7 @@
 
 from betajax.families.base import Family
 from betajax.families.beta import Beta
+from betajax.families.copula import CopulaBeta
 from betajax.families.counts import BetaBinomial, DirichletMultinomial
 from betajax.families.custom import CustomFamily
 from betajax.families.dirichlet import Dirichlet
@@ -10,6 +11,7 @@ from betajax.families.multivariate_beta import MultivariateBeta
 __all__ = [
     "Beta",
     "BetaBinomial",
+    "CopulaBeta",
     "CustomFamily",
     "Dirichlet",
     "DirichletMultinomial",

@@ -1,0 +1,104 @@
+"""The Gaussian copula: its density, with censored scores too, and its correlation matrices."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.families.normal_scores import normal_tail
+
+
+class Dependence(NamedTuple):
+    """The inverse of each correlation matrix less the identity, (K, d, d), and log |R|, (K,)."""
+
+    coupling: Array
+    log_determinant: Array
+
+    @property
+    def excess(self) -> Array:
+        """How much the other columns add to each score's precision, (K, d)."""
+        return jnp.diagonal(self.coupling, axis1=1, axis2=2)
+
+
+def invert(correlation: Array) -> Dependence:
+    """Invert correlation matrices, (K, d, d)."""
+    root = jnp.linalg.cholesky(correlation)
+    identity = jnp.broadcast_to(jnp.eye(root.shape[-1], dtype=root.dtype), root.shape)
+    whitening = jax.scipy.linalg.solve_triangular(root, identity, lower=True)
+    return Dependence(
+        jnp.matmul(whitening.mT, whitening, precision="highest") - identity,
+        2 * jnp.log(jnp.diagonal(root, axis1=1, axis2=2)).sum(axis=1),
+    )
+
+
+def _couple(dependence: Dependence, scores: Array) -> Array:
+    return jnp.matmul(dependence.coupling, scores, precision="highest")
+
+
+def log_copula(dependence: Dependence, scores: Array) -> Array:
+    """Return the log-density of the copula, (K, B), at normal `scores`, (K, d, B)."""
+    quadratic = (scores * _couple(dependence, scores)).sum(axis=1)
+    return -(quadratic + dependence.log_determinant[:, None]) / 2
+
+
+def censored_log_copula(
+    dependence: Dependence, scores: Array, limits: Array, sides: Array
+) -> Array:
+    """Return the log of the copula's mean density, (K, B), where some scores lie beyond a limit.
+
+    `limits`, (K, d, 2), end the lower and begin the upper edge cells. `sides`, (d, B), is −1 in the
+    lower cell, 1 in the upper one and 0 elsewhere.
+
+    Each censored score is given its normal distribution given the others, cut at its limit, with
+    the other censored scores at their marginal means. Jensen's inequality then gives a lower bound,
+    which is exact if a row has one censored score or its censored scores are independent.
+    """
+
+    def by_side(pairs: Array) -> Array:
+        return jnp.where(sides < 0, pairs[..., :1], pairs[..., 1:])
+
+    censored = sides != 0
+    depths = limits * np.array([1, -1], limits.dtype)
+    log_marginals, distances = normal_tail(depths)
+    scores = jnp.where(censored, sides * by_side(distances), scores)
+
+    precisions = 1 + dependence.excess[..., None]
+    spreads = jax.lax.rsqrt(precisions)
+    centres = scores - (scores + _couple(dependence, scores)) / precisions
+    log_masses, shifts = normal_tail((by_side(depths) + sides * centres) * (precisions * spreads))
+    scores = jnp.where(censored, centres + sides * spreads * shifts, scores)
+    entropies = log_masses - by_side(log_marginals) + jnp.log(spreads) + (shifts**2 - scores**2) / 2
+    return log_copula(dependence, scores) + jnp.where(censored, entropies, 0).sum(axis=1)
+
+
+def as_correlation(covariance: Array) -> Array:
+    """Scale matrices, (..., d, d), to be exactly symmetric with ones on the diagonal."""
+    scales = jax.lax.rsqrt(jnp.diagonal(covariance, axis1=-2, axis2=-1))[..., None]
+    scaled = (covariance + covariance.mT) / 2 * (scales * scales.mT)
+    return jnp.where(np.eye(covariance.shape[-1], dtype=bool), 1, scaled)
+
+
+def unconstrain_correlation(correlation: Array) -> Array:
+    """Return the entries below the diagonal of the Cholesky factor, each over its row's diagonal."""
+    root = jnp.linalg.cholesky(correlation)
+    return (root / jnp.diag(root)[:, None])[np.tril_indices(len(root), -1)]
+
+
+def constrain_correlation(free: Array, n_columns: int) -> Array:
+    """Invert `unconstrain_correlation`."""
+    root = jnp.eye(n_columns, dtype=free.dtype).at[np.tril_indices(n_columns, -1)].set(free)
+    return as_correlation(jnp.matmul(root, root.T, precision="highest"))
+
+
+def check_correlation(correlation: np.ndarray) -> None:
+    """Raise `ValueError` unless the finite matrices are correlation matrices of full rank."""
+    matrices = correlation[np.isfinite(correlation).all(axis=(-2, -1))].astype(float)
+    diagonals = np.diagonal(matrices, axis1=1, axis2=2)
+    if not (np.allclose(matrices, matrices.mT, atol=1e-5) and np.allclose(diagonals, 1)):
+        raise ValueError("Each correlation matrix must be symmetric, with ones on its diagonal.")
+    if (least := np.linalg.eigvalsh(matrices).min(initial=1)) <= 0:
+        raise ValueError(
+            f"Each correlation matrix must be positive definite; one has the eigenvalue {least:g}."
+        )

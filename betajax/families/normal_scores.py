@@ -1,0 +1,155 @@
+"""The normal score z = Φ⁻¹(Iₓ(a, b)) of a Beta variable: exactly, and from a table.
+
+As a function of the logit of x, the score is smooth on a scale of about 1, however narrow the
+distribution. So one fixed grid serves all shapes, and a row's place on it is found once.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import ndtr, ndtri
+from jax.typing import DTypeLike
+
+from betajax.special import betaincinv
+from betajax.special.elementwise import blockwise, forward_differentiated
+from betajax.special.gamma import HALF_LOG_TWO_PI, polynomial
+from betajax.special.incomplete import log_tail, orient
+
+_FAR = -10.0
+"""Below this score the normal tail comes from its asymptotic series, and cannot underflow."""
+_TAIL_SERIES = tuple((-1) ** k * float(math.prod(range(1, 2 * k, 2))) for k in range(13))
+"""|z|·Φ(z)/φ(z) as a series in 1/z²."""
+
+_N_NODES = 160
+_STENCIL = np.arange(-2, 4)
+_TO_POWERS = np.linalg.inv(np.vander(_STENCIL, increasing=True))
+_EVEN_LOGITS = 4
+"""The nodes are even in asinh(logit/4): dense in the middle, and sparse on the way to 10⁻³⁰⁸."""
+
+_HERMITE_NODES = np.linspace(-7, 7, 281)
+_HERMITE_TERMS = 96
+
+
+def normal_tail(z: Array) -> tuple[Array, Array]:
+    """Return log Φ(z), and φ(z)/Φ(z), which is minus the mean of a normal variable below z."""
+    near, far = jnp.maximum(z, _FAR), jnp.minimum(z, _FAR)
+    mass = jax.lax.erfc(-near / math.sqrt(2)) / 2
+    is_far = z < _FAR
+    mass = jnp.where(is_far, -polynomial(_TAIL_SERIES, 1 / far**2) / far, mass)
+    log_bell = -(z**2) / 2 - HALF_LOG_TWO_PI
+    log_scale = jnp.where(is_far, log_bell, 0)
+    return jnp.log(mass) + log_scale, jnp.exp(jnp.where(is_far, 0, log_bell)) / mass
+
+
+def _normal_quantile(log_p: Array) -> Array:
+    """Return Φ⁻¹(p) for p ≤ ½, even where p underflows."""
+    square = deviance = -2 * (log_p + HALF_LOG_TWO_PI)
+    for _ in range(5):
+        square = deviance - jnp.log(square / polynomial(_TAIL_SERIES[:8], 1 / square) ** 2)
+    return jnp.where(log_p < -60, -jnp.sqrt(square), ndtri(jnp.exp(log_p)))
+
+
+@forward_differentiated
+def _score_of_tail(log_p: Array) -> Array:
+    """Return Φ⁻¹(p) for any p, from the smaller of p and 1 − p."""
+    lower = log_p < -math.log(2)
+    return jnp.where(lower, 1, -1) * _normal_quantile(
+        jnp.where(lower, log_p, jnp.log(-jnp.expm1(log_p)))
+    )
+
+
+def exact_scores(shapes: Array, x: Array, y: Array) -> Array:
+    """Return the scores of x = 1 − y under `shapes`, (..., 2), which broadcast with them."""
+
+    def score(a: Array, b: Array, x: Array, y: Array) -> Array:
+        *point, flip = orient(a, b, x, y)
+        return jnp.where(flip, -1, 1) * _score_of_tail(log_tail(*point, False, True))
+
+    return blockwise(score, *jnp.broadcast_arrays(shapes[..., 0], shapes[..., 1], x, y))
+
+
+def values_at(shapes: Array, scores: Array) -> Array:
+    """Invert `exact_scores`."""
+    below_one = 1 - np.finfo(scores.dtype).epsneg
+    return betaincinv(shapes[..., 0], shapes[..., 1], jnp.minimum(ndtr(scores), below_one))
+
+
+def hermite_coefficients(shapes: Array) -> Array:
+    """Expand each Beta variable, (..., 2), in orthonormal polynomials of its score, from degree 1.
+
+    By Mehler's formula, two variables whose scores have correlation ρ have covariance Σ cₙ·c′ₙ·ρⁿ.
+    """
+    z = _HERMITE_NODES
+    basis = [np.ones_like(z), z]
+    for n in range(1, _HERMITE_TERMS):
+        basis.append((z * basis[n] - math.sqrt(n) * basis[n - 1]) / math.sqrt(n + 1))
+    weights = np.exp(-(z**2) / 2 - HALF_LOG_TWO_PI) * (z[1] - z[0])
+    # Values near 1 have lost their spread to rounding, so those variables are mirrored.
+    sign = jnp.where(shapes[..., :1] > shapes[..., 1:], -1, 1)
+    shapes = jnp.sort(shapes, axis=-1)
+    values = values_at(shapes[..., None, :], sign * z.astype(shapes.dtype))
+    centred = sign * (values - shapes[..., :1] / shapes.sum(axis=-1, keepdims=True))
+    return jnp.matmul(centred, (basis[1:] * weights).T.astype(shapes.dtype), precision="highest")
+
+
+class Places(NamedTuple):
+    """Where values, (d, B), lie on the grid.
+
+    Attributes
+    ----------
+    interval : (d, B)
+        The index of the grid's interval, counted on through the columns.
+    fraction : (d, B)
+        How far into that interval the value lies.
+    """
+
+    interval: Array
+    fraction: Array
+
+
+def _grid(dtype: DTypeLike) -> tuple[float, float]:
+    """Return the first node and the spacing, in the warped logit."""
+    info = np.finfo(dtype)
+    first = math.asinh((math.log(info.tiny) + 0.5) / _EVEN_LOGITS)
+    last = math.asinh(-math.log(info.eps) / _EVEN_LOGITS)
+    return first, (last - first) / (_N_NODES - 3)
+
+
+def nodes(dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray]:
+    """Return the grid's values of x and of 1 − x."""
+    first, spacing = _grid(dtype)
+    logits = _EVEN_LOGITS * np.sinh(first + spacing * np.arange(_N_NODES))
+    return (1 / (1 + np.exp(-logits))).astype(dtype), (1 / (1 + np.exp(logits))).astype(dtype)
+
+
+def locate(x: Array) -> tuple[Places, Array]:
+    """Return the places of values inside (0, 1), (d, B), and the intervals to a unit of x there."""
+    first, spacing = _grid(x.dtype)
+    logit = jnp.log(x / (1 - x))
+    place = (jnp.arcsinh(logit / _EVEN_LOGITS) - first) / spacing + int(_STENCIL[0])
+    n_intervals = _N_NODES - len(_STENCIL) + 1
+    interval = jnp.clip(place.astype(jnp.int32), 0, n_intervals - 1)
+    column_starts = n_intervals * np.arange(len(x), dtype=np.int32)[:, None]
+    pace = jax.lax.rsqrt(logit**2 + _EVEN_LOGITS**2) / (spacing * x * (1 - x))
+    return Places(interval + column_starts, place - interval), pace
+
+
+def tabulate(scores: Array) -> Array:
+    """Turn the scores at the nodes, (K, d, nodes), into a quintic an interval, (6, K, intervals)."""
+    n_intervals = _N_NODES - len(_STENCIL) + 1
+    windows = jnp.stack([scores[..., i : i + n_intervals] for i in range(len(_STENCIL))])
+    windows = windows.reshape(len(_STENCIL), len(scores), -1)
+    return jnp.tensordot(_TO_POWERS.astype(scores.dtype), windows, 1, precision="highest")
+
+
+def interpolate(table: Array, places: Places) -> tuple[Array, Array]:
+    """Return the scores, (K, d, B), and their change over one interval."""
+    terms = [powers.at[:, places.interval].get(mode="promise_in_bounds") for powers in table]
+    scores, slopes = terms[-1], jnp.zeros_like(terms[-1])
+    for term in terms[-2::-1]:
+        scores, slopes = scores * places.fraction + term, slopes * places.fraction + scores
+    return scores, slopes
