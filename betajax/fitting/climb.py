@@ -28,7 +28,7 @@ _STEPS_AFTER_COLLAPSE = 20
 _EMPTY = 0.05
 """A component with less than this many rows is empty."""
 _SHORTEN = 0.3
-_OPTIMISM = 300
+_OPTIMISM = 100
 """A trial is hopeless if this many times its estimated remaining gain would not catch up."""
 _WORK_PER_STRETCH = 2e8
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from betajax.cells import Encoding
 from betajax.em import Block, Statistics, expect, read_block, split_data
@@ -55,6 +56,12 @@ class Problem(NamedTuple):
         """Return the same problem on one other block."""
         blocks = jax.tree.map(lambda leaf: leaf[None], block)
         return self._replace(blocks=blocks, placement=Placement())
+
+    def log_densities(self, params: PyTree) -> Array:
+        """Return the log-densities, (K, B), on the only block of a small problem."""
+        natural = self.family.natural(params, self.encoding.cells)
+        coefficients = self.family.coefficients(natural, self.encoding)
+        return self.family.log_densities(coefficients, self.block.features)
 
     def expect(self, mixture: Mixture) -> Statistics:
         """Make one pass over the data. The log-likelihood lacks `offset`."""

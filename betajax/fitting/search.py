@@ -1,4 +1,4 @@
-"""The search for the best maximum: fresh starts, then swaps, on summaries of the data."""
+"""The search for the best maximum: fresh starts, swaps and shakes, on summaries of the data."""
 
 import functools
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from jax import Array
 from betajax.fitting.climb import CALM_STEPS, Callback, Run, begin, climb, hand_over
 from betajax.fitting.job import Job, Rules
 from betajax.fitting.problem import Problem
-from betajax.fitting.starts import Sketch, count_dice, draw_sketch, fresh_start
+from betajax.fitting.starts import Sketch, count_dice, draw_sketch, fresh_start, shaken_start
 from betajax.fitting.summary import subsample_sizes, summarise
 from betajax.fitting.swaps import propose_swap
 from betajax.tracing import AnyArray, choose, is_traced, namespace, only_if, repeat, to_host
@@ -25,6 +25,8 @@ _REFUSALS = 2
 """The search ends after this many proposals in a row that are not worth a climb."""
 _FAILURES_PER_COMPONENT = 2
 _SWAPS_PER_COMPONENT = 8
+_SHAKES = 20
+_FRESH, _SWAP, _SHAKE, _DONE = range(4)
 
 
 class Progress(NamedTuple):
@@ -36,6 +38,8 @@ class Progress(NamedTuple):
     """Swaps that were climbed in vain since the last gain."""
     refusals: AnyArray
     """Proposals in a row that were not worth a climb."""
+    shakes: AnyArray
+    """Shaken starts in a row that gained nothing."""
 
 
 @functools.partial(jax.jit, static_argnames="size")
@@ -72,6 +76,14 @@ def _swapped(summary: Problem, sketch: Sketch, state: Progress) -> Run:
     return run._replace(stopped=~worth, unsound=sketch.active)
 
 
+@jax.jit
+def _shaken(summary: Problem, sketch: Sketch, state: Progress) -> Run:
+    start = shaken_start(
+        summary, sketch, state.best.spot.weights, state.best.spot.params, state.trial
+    )
+    return begin(summary, *start, len(state.best.history))
+
+
 def outranks(run: Run, other: Run, margin: AnyArray) -> AnyArray:
     """Tell whether `run` has fewer unsound components, or as many and a higher objective."""
     (faults, objective), (other_faults, other_objective) = to_host(
@@ -90,7 +102,7 @@ def _try_starts(
     rules: Rules,
     callback: Callback | None,
 ) -> Progress:
-    """Climb from `n_init` fresh starts, then from swaps of the best run while they look promising."""
+    """Climb from `n_init` fresh starts, then from changes to the best run while they pay."""
     xp = namespace(sketch, rules)
     evidence, active = to_host((sketch.evidence, sketch.active))
     n_active, margin = active.sum(), _REAL_GAIN * evidence
@@ -99,32 +111,45 @@ def _try_starts(
     most_swaps = _SWAPS_PER_COMPONENT * n_active * ((n_active > 1) & may_swap)
     rules = rules._replace(max_iter=xp.minimum(rules.max_iter, _TRIAL_ITERATIONS))
 
-    def go_on(state: Progress) -> AnyArray:
+    # With about as many parameters as rows, each row holds on to whichever component it started in.
+    crowded = len(active) > 1 and 2 * best.step.size > sketch.weights.size
+    most_shakes = _SHAKES * ((n_active > 1) & crowded)
+    proposals = [_fresh, _swapped if may_swap else _fresh] + [_shaken] * crowded
+
+    def next_kind(state: Progress) -> AnyArray:
         hopeful = (state.refusals < _REFUSALS) & (
             state.failures < _FAILURES_PER_COMPONENT * n_active
         )
-        return state.trial < n_init + hopeful * most_swaps
+        swap = hopeful & (state.trial < n_init + most_swaps)
+        shake = (state.shakes < most_shakes) & (state.trial < n_init + most_swaps + 4 * most_shakes)
+        return xp.where(
+            state.trial < n_init, _FRESH, xp.where(swap, _SWAP, xp.where(shake, _SHAKE, _DONE))
+        )
 
     def attempt(state: Progress) -> Progress:
-        fresh = state.trial < n_init
-        if may_swap and is_traced(state):
-            run = jax.lax.cond(fresh, _fresh, _swapped, summary, sketch, state)
+        kind = next_kind(state)
+        if is_traced(state):
+            run = jax.lax.switch(kind, proposals, summary, sketch, state)
         else:
-            run = (_swapped if may_swap and not fresh else _fresh)(summary, sketch, state)
+            run = proposals[kind](summary, sketch, state)
         unsound, objective, refused = to_host(
             (state.best.unsound, state.best.spot.objective, run.stopped)
         )
         bar = xp.where(unsound.any(), rules.bar, objective + margin)
         run = climb(summary, run, rules._replace(bar=bar), callback)
         gained = outranks(run, state.best, margin)
+        swapped = kind == _SWAP
         return Progress(
-            choose(gained | (fresh & (state.trial == 0)), run, state.best),
+            choose(gained | ((kind == _FRESH) & (state.trial == 0)), run, state.best),
             state.trial + 1,
-            xp.where(gained | fresh, 0, state.failures + ~refused),
-            xp.where(refused, state.refusals + 1, 0),
+            xp.where(gained & swapped, 0, state.failures + (swapped & ~refused)),
+            xp.where(refused, state.refusals + 1, state.refusals * ~swapped),
+            xp.where(gained, 0, state.shakes + (kind == _SHAKE)),
         )
 
-    return repeat(go_on, attempt, Progress(best, *np.zeros(3, np.int32)))
+    return repeat(
+        lambda state: next_kind(state) != _DONE, attempt, Progress(best, *np.zeros(4, np.int32))
+    )
 
 
 def search(

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from betajax.em import posterior
 from betajax.fitting.problem import Problem
+from betajax.mixture import log_weights
 from betajax.simplex import normalise
 from betajax.tracing import AnyArray, PyTree
 
@@ -131,3 +133,15 @@ def fresh_start(summary: Problem, sketch: Sketch, trial: Array) -> tuple[Array, 
     counts = jnp.maximum(members.sum(axis=1), np.finfo(members.dtype).eps)
     params = summary.family.start(block.features, members, sketch.weights, summary.encoding)
     return normalise(counts * sketch.active), params
+
+
+def shaken_start(
+    summary: Problem, sketch: Sketch, weights: Array, params: PyTree, trial: Array
+) -> tuple[Array, PyTree]:
+    """Refit a mixture to a random part of its rows, so that the others are free to change sides."""
+    block, uniforms = summary.block, sketch.roll(trial)
+    joint = summary.log_densities(params) + log_weights(weights)[:, None]
+    rows = jnp.arange(len(sketch.weights), dtype=weights.dtype)
+    kept = ((rows * uniforms[0] % 1) * rows + uniforms[1]) % 1 < 0.1 + 0.25 * uniforms[2]
+    members = posterior(joint, sketch.weights * kept)[0]
+    return weights, summary.family.start(block.features, members, sketch.weights, summary.encoding)

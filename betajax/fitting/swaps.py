@@ -94,11 +94,7 @@ def propose_swap(
     weights, active, spot = sketch.weights, sketch.active, best.spot
     slots, total, uniforms = jnp.arange(len(active)), weights.sum(), sketch.roll(trial)
 
-    def log_densities(params: PyTree) -> Array:
-        natural = family.natural(params, encoding.cells)
-        return family.log_densities(family.coefficients(natural, encoding), features)
-
-    joint = log_densities(spot.params) + log_weights(spot.weights)[:, None]
+    joint = summary.log_densities(spot.params) + log_weights(spot.weights)[:, None]
     shares, log_probs = posterior(joint, jnp.ones_like(weights))
     # Each component would merge with the one that explains its rows best.
     affinity = (shares * weights) @ jnp.maximum(joint - log_probs, -1e4).T
@@ -121,7 +117,10 @@ def propose_swap(
         members = state.shares * weights
         own_weights = members.sum(axis=1) / total
         params = family.start(features, members, weights, encoding)
-        own = jnp.exp(jnp.clip(log_densities(params) - log_probs, -80, 80)) * own_weights[:, None]
+        own = (
+            jnp.exp(jnp.clip(summary.log_densities(params) - log_probs, -80, 80))
+            * own_weights[:, None]
+        )
 
         def by_move(values: Array) -> Array:
             return jnp.concatenate([values[:n], values[n : 3 * n] + values[3 * n :]])
