@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from betajax import special
+from betajax import conjugate, special
 from betajax.cells import Cells
 from betajax.chunks import Chunks
 from betajax.coordinates import Unconstrained, constrain, unconstrain
@@ -20,6 +20,7 @@ from betajax.families import (
 )
 from betajax.fitting.driver import find_cells, fit
 from betajax.fitting.result import FitResult, Status
+from betajax.io import load, save
 from betajax.marginals import cdf, covariance, mean, ppf, sf, thresholds
 from betajax.mixture import Mixture, log_likelihood, log_prob, responsibilities, sample
 from betajax.online import online_step
@@ -64,6 +65,7 @@ __all__ = [
     "Status",
     "Unconstrained",
     "cdf",
+    "conjugate",
     "constrain",
     "covariance",
     "criteria",
@@ -72,6 +74,7 @@ __all__ = [
     "expected_log_likelihood",
     "find_cells",
     "fit",
+    "load",
     "log_likelihood",
     "log_prob",
     "m_step",
@@ -80,6 +83,7 @@ __all__ = [
     "ppf",
     "responsibilities",
     "sample",
+    "save",
     "select",
     "sf",
     "special",
