@@ -24,7 +24,8 @@ from betajax.io import load, save
 from betajax.marginals import cdf, covariance, mean, ppf, sf, thresholds
 from betajax.mixture import Mixture, log_likelihood, log_prob, responsibilities, sample
 from betajax.online import online_step
-from betajax.selection import Criteria, Selection, criteria, select
+from betajax.scoring import Criteria, criteria
+from betajax.selection import Selection, select
 from betajax.uncertainty import StandardErrors, standard_errors
 
 if TYPE_CHECKING:

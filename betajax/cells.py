@@ -193,9 +193,10 @@ def _find_edge(
         at_extreme = distances == extreme[:, None]
         count = at_extreme.sum(axis=1) if repeats is None else at_extreme @ repeats
         held |= (extreme <= CLIPPING_ZONE) & (count >= 2)
-    suspect = ~held & (extreme <= scaling_error(distances.dtype))
+    # Rescaling a column with a large offset leaves its maximum many ulps short of 1, on its own.
+    suspect = ~held & (extreme <= np.minimum(1024 * floor, scaling_error(distances.dtype)))
     if may_hold(suspect):
-        held |= suspect & (nearest_beyond(extreme) > 1e6 * extreme)
+        held |= suspect & (nearest_beyond(extreme) > xp.maximum(1e3 * extreme, 1e-4))
     width = xp.maximum(extreme, step) / 2
     if may_hold(held):
         inner = xp.maximum(xp.maximum(extreme, floor), 0.99 * step / 2)

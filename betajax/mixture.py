@@ -81,8 +81,8 @@ class Mixture:
                 f"weights has shape {weights.shape} and params {first.shape}; "
                 "give one weight a component."
             )
-        if not is_traced(weights) and (np.asarray(weights) < 0).any():
-            raise ValueError(f"weights must not be negative; got {weights}.")
+        if not is_traced(weights) and ((np.asarray(weights) < 0).any() or not np.any(weights)):
+            raise ValueError(f"weights must not be negative, nor all be zero; got {weights}.")
         if cells is None:
             cells = plain_cells((*batch, n_columns), first.dtype, bounds)
         elif bounds is not None:

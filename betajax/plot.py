@@ -15,7 +15,8 @@ from betajax.conjugate import COUNT_FAMILIES
 from betajax.families import Beta, BetaBinomial, Dirichlet
 from betajax.fitting.result import FitResult, Status
 from betajax.mixture import Mixture, check_mixture, log_prob, responsibilities, sample
-from betajax.selection import Criteria, Selection
+from betajax.scoring import Criteria
+from betajax.selection import Selection
 from betajax.tracing import to_host
 from betajax.validation import as_rows, as_weights, check_count, check_rows, is_sparse
 

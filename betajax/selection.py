@@ -1,54 +1,28 @@
-"""Criteria for the number of components, and a sweep that applies them."""
+"""A sweep over the number of components."""
 
-import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from betajax.blocks import split_rows, sum_blocks
-from betajax.cells import Traits
+from betajax.cells import GOLDEN
 from betajax.chunks import Chunks
-from betajax.em import posterior
 from betajax.families import Beta
 from betajax.families.base import Family, Prior
 from betajax.fitting.climb import Callback
 from betajax.fitting.engine import carry_out
-from betajax.fitting.job import plan
+from betajax.fitting.job import Job, plan
 from betajax.fitting.result import FitResult, Status
-from betajax.mixture import Mixture, assemble, encoding_of, log_weights, row_weights, take_in
-from betajax.tracing import PyTree, is_traced, to_host
-from betajax.validation import Checked, as_prior, check_count, check_size
+from betajax.mixture import assemble
+from betajax.scoring import LAPLACE_PRIOR, Criteria, score_fit
+from betajax.tracing import is_traced, to_host
+from betajax.validation import Checked, as_prior, check_count, check_key, check_size
 
-LAPLACE_PRIOR = (0.1, 0.1)
-"""The Gamma prior on the shapes in R's DirichletMultinomial."""
-
-
-class Criteria(NamedTuple):
-    """Scores of a mixture on data. Lower is better.
-
-    Attributes
-    ----------
-    mml : ()
-        The message length of Wallace and Freeman, in nats.
-    bic, aic : ()
-        −2·log L + p·log N and −2·log L + 2p, for p free parameters.
-    icl : ()
-        `bic` plus twice the entropy of the responsibilities, so it favours separate clusters.
-    laplace : ()
-        Laplace's approximation to the negative log evidence, in nats. It assumes a mixture at the
-        posterior mode under the same `shape_prior`.
-    """
-
-    mml: Array
-    bic: Array
-    aic: Array
-    icl: Array
-    laplace: Array
+_CRITERIA = (*Criteria._fields, "cv")
+_FOLDS = 5
 
 
 class Selection(NamedTuple):
@@ -65,6 +39,8 @@ class Selection(NamedTuple):
     fits : tuple of FitResult
     criteria : Criteria
         Each field has one entry a candidate.
+    cv : ndarray or None
+        With that criterion, each candidate's negative held-out log-likelihood, over five folds.
     """
 
     best: FitResult
@@ -72,81 +48,7 @@ class Selection(NamedTuple):
     candidates: tuple[int, ...]
     fits: tuple[FitResult, ...]
     criteria: Criteria
-
-
-def criteria(
-    mixture: Mixture,
-    x: ArrayLike,
-    *,
-    sample_weight: ArrayLike | None = None,
-    shape_prior: tuple[float, float] | None = None,
-    clean: bool = False,
-) -> Criteria:
-    """Score a mixture by message length, BIC, AIC, ICL and Laplace's approximation.
-
-    For a rounded `Beta` column the likelihood uses each cell's probability, divided by its width.
-    Components of weight zero, and constant columns, are not counted.
-
-    Parameters
-    ----------
-    mixture : Mixture
-    x : array_like, shape (N, d) or (N,)
-    sample_weight : array_like, shape (N,), optional
-        Frequencies; their sum is the N of the criteria.
-    shape_prior : (float, float), optional
-        The Gamma prior behind `laplace`; by default (0.1, 0.1).
-    clean : bool, default False
-        As for `log_prob`.
-
-    Returns
-    -------
-    Criteria
-    """
-    mixture, data, traits = take_in(mixture, x, sample_weight, clean=clean, ties=True, pad=True)
-    prior = as_prior(None, LAPLACE_PRIOR if shape_prior is None else shape_prior, data.x.dtype)
-    return _criteria(mixture, data, traits, prior)
-
-
-@jax.jit
-def _criteria(mixture: Mixture, data: Checked, traits: Traits, prior: Prior) -> Criteria:
-    family, params = mixture.family, mixture.params
-    encoding = encoding_of(mixture, Traits(traits.edges, traits.gaps))
-    coefficients = family.coefficients(family.natural(params, encoding.cells), encoding)
-    priors = log_weights(mixture.weights)
-
-    def visit(block: PyTree) -> PyTree:
-        x, weights = block
-        features, offset = family.features(x, encoding)
-        joint = family.log_densities(coefficients, features) + priors[:, None]
-        if traits.ties:
-            joint += family.cell_correction(params, x, encoding)
-        members, log_probs = posterior(joint, weights)
-        entropy = jnp.where(members > 0, members * (log_probs - joint), 0).sum()
-        log_likelihood = (weights * (log_probs + offset)).sum()
-        return log_likelihood, entropy, weights.sum(), family.curvature(params, features, members)
-
-    log_likelihood, entropy, n, curvature = sum_blocks(visit, split_rows(data.x, row_weights(data)))
-    present = mixture.weights != 0
-    k = present.sum(dtype=n.dtype)
-    log_shares = jnp.where(present, priors, 0)
-    n_free = k * family.n_parameters(params, encoding.cells).astype(n.dtype) + k - 1
-    costs = family.parameter_costs(
-        params, n * jnp.exp(log_shares), curvature, encoding.cells, prior
-    )
-    message, laplace = (jnp.where(present, cost, 0).sum() for cost in costs)
-
-    message += ((k - 1) * jnp.log(n / 12) - log_shares.sum() + n_free) / 2
-    message -= jax.lax.lgamma(k) + jax.lax.lgamma(k + 1)
-    # The Hessian over K − 1 weights is taken as diagonal, N/wⱼ, as in R; the largest is left out.
-    laplace += ((k - 1) * jnp.log(n / (2 * math.pi)) - log_shares.sum() + priors.max()) / 2
-    bic = n_free * jnp.log(n) - 2 * log_likelihood
-    return Criteria(
-        mml=message - log_likelihood,
-        bic=bic,
-        aic=2 * n_free - 2 * log_likelihood,
-        icl=bic + 2 * entropy,
-        laplace=laplace - log_likelihood,
-    )
+    cv: np.ndarray | None = None
 
 
 def select(
@@ -172,7 +74,8 @@ def select(
     candidates : iterable of int
         The numbers of components to try, such as ``range(1, 9)``.
     family : Family, default ``Beta()``
-    criterion : {"mml", "bic", "aic", "icl", "laplace"}, default "mml"
+    criterion : {"mml", "bic", "aic", "icl", "laplace", "cv"}, default "mml"
+        "cv" is the held-out likelihood over five folds, at six times the cost.
         With "laplace", `shape_prior` defaults to (0.1, 0.1) for the fits as well.
     patience : int, optional
         Stop once this many candidates in a row have failed to improve the criterion.
@@ -183,8 +86,9 @@ def select(
     -------
     Selection
     """
-    if criterion not in Criteria._fields:
-        raise ValueError(f"criterion must be one of {Criteria._fields}; got {criterion!r}.")
+    check_key(key)
+    if criterion not in _CRITERIA:
+        raise ValueError(f"criterion must be one of {_CRITERIA}; got {criterion!r}.")
     if not isinstance(candidates, Iterable):
         raise TypeError(f"candidates must be a sequence such as range(1, 9); got {candidates!r}.")
     sizes = tuple(check_count("Each candidate", k, 1) for k in candidates)
@@ -207,22 +111,46 @@ def select(
     prior = as_prior(None, shape_prior, job.data.x.dtype)
 
     fits: list[FitResult] = []
-    scores, ranks = [], []
+    scores, values, ranks = [], [], []
     for size, n_slots in zip(sizes, slots, strict=True):
         check_size(n_slots, job.data.x)
-        result = carry_out(key, job, np.arange(n_slots) < size, callback=callback)
-        scores.append(to_host(_criteria(result.mixture, job.data, job.encoding.traits, prior)))
+        active = np.arange(n_slots) < size
+        result = carry_out(key, job, active, callback=callback)
         fits.append(_trim(result, size))
-        # Among degenerate fits the smallest is the least misleading.
-        sound = int(result.status) != Status.DEGENERATE
-        ranks.append(
-            (np.nan_to_num(getattr(scores[-1], criterion), nan=np.inf) if sound else np.inf, size)
+        scores.append(to_host(score_fit(result.mixture, job.data, job.encoding.traits, prior)[0]))
+        cv = criterion == "cv"
+        values.append(
+            _held_out_loss(key, job, active, prior, callback)
+            if cv
+            else getattr(scores[-1], criterion)
         )
+        # Among degenerate fits the smallest is the least misleading.
+        usable = int(result.status) != Status.DEGENERATE and np.isfinite(values[-1])
+        ranks.append((values[-1] if usable else np.inf, size))
         best = ranks.index(min(ranks))
         if patience is not None and len(ranks) - 1 - best >= patience:
             break
-    table = Criteria(*np.array(scores).T)
-    return Selection(fits[best], sizes[best], sizes[: len(fits)], tuple(fits), table)
+    table, losses = Criteria(*np.array(scores).T), np.array(values) if cv else None
+    return Selection(fits[best], sizes[best], sizes[: len(fits)], tuple(fits), table, losses)
+
+
+def _held_out_loss(
+    key: Array, job: Job, active: np.ndarray, prior: Prior, callback: Callback | None
+) -> float:
+    """Return the negative log-likelihood of each fold under a fit to the others, in total."""
+    weights = np.asarray(job.data.weights)
+    folds = np.cumsum(weights > 0) * GOLDEN % 1 * _FOLDS // 1
+
+    def part(rows: np.ndarray) -> Checked:
+        return job.data._replace(weights=job.placement.put(weights * rows))
+
+    loss = 0.0
+    for fold in range(_FOLDS):
+        mixture = carry_out(
+            key, job._replace(data=part(folds != fold)), active, callback=callback
+        ).mixture
+        loss -= float(score_fit(mixture, part(folds == fold), job.encoding.traits, prior)[1])
+    return loss
 
 
 def _round_up(size: int) -> int:

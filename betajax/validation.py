@@ -215,7 +215,7 @@ def _enforce(rule: Rule, x: np.ndarray, weights: np.ndarray | None) -> None:
     if not rest:
         raise InvalidValueError(row, None, f"sums to {x[row].sum():.6g}, {rule.complaint}")
     value = x[row, *rest]
-    shown = "NaN" if np.isnan(value) else np.format_float_positional(value, trim="-")
+    shown = "NaN" if np.isnan(value) else str(value).removesuffix(".0")
     raise InvalidValueError(row, rest[0], f"holds {shown}, {rule.complaint}")
 
 
@@ -303,6 +303,14 @@ def as_total_count(total_count: Any) -> AnyArray | None:
     if not is_traced(totals) and not (np.isfinite(totals) & (totals == abs(totals.round()))).all():
         raise ValueError(f"total_count must hold whole numbers ≥ 0; got {total_count!r}.")
     return totals
+
+
+def check_key(key: Any) -> None:
+    """Raise `TypeError` unless this looks like one of JAX's random keys."""
+    if not isinstance(key, jax.Array | np.ndarray) or jnp.issubdtype(key.dtype, jnp.floating):
+        raise TypeError(
+            f"The first argument must be a PRNG key, such as jax.random.key(0); got {type(key)}."
+        )
 
 
 def check_count(name: str, value: Any, least: int) -> int:

@@ -11,7 +11,7 @@ from betajax.cells import measure_cells
 from betajax.families import Beta, BetaBinomial, Dirichlet, DirichletMultinomial
 from betajax.fitting.result import FitResult, Status
 from betajax.mixture import Mixture
-from betajax.selection import Criteria, Selection
+from betajax import Criteria, Selection
 
 WEIGHTS, SHAPES = np.array([0.6, 0.4]), np.array([[0.2, 3], [30, 20]])
 PILED = Mixture(Beta(), WEIGHTS, SHAPES[:, None], bounds=(0, 100))

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm import tqdm
 
 from betajax import marginals
+from betajax.estimators.summary import Summary, summarise
 from betajax.families.base import Family
 from betajax.fitting.driver import fit
 from betajax.fitting.job import MAX_ITER, N_INIT, TOL
@@ -23,10 +24,13 @@ from betajax.fitting.result import FitResult, Status
 from betajax.mixture import Mixture, component_means, sample
 from betajax.online import online_step
 from betajax.prediction import predict
-from betajax.selection import Criteria, criteria, select
+from betajax.scoring import Criteria, criteria
+from betajax.selection import select
+from betajax.uncertainty import StandardErrors, count_coordinates, standard_errors
 from betajax.validation import InvalidValueError, as_weights, check_count
 
 _AUTO_PATIENCE = 3
+_SUMMARY_PARAMETERS = 200
 _ROWS_PER_DEVICE = 50_000
 """With fewer rows than this each, more devices cost more time than they save."""
 
@@ -41,7 +45,7 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
     ----------
     n_components : int or "auto", default 1
         With "auto", K = 1, 2, … are tried until three in a row fail to improve `criterion`.
-    criterion : {"mml", "bic", "aic", "icl", "laplace"}, default "mml"
+    criterion : {"mml", "bic", "aic", "icl", "laplace", "cv"}, default "mml"
     max_components : int, default 32
         The largest K that "auto" tries.
     n_init, tol, max_iter, accelerate, bounds, resolution, cells
@@ -156,24 +160,17 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
         if not hasattr(self, "mixture_"):
             self.fit(X, y, sample_weight)
         with self._reading(X, dtype=self.weights_.dtype) as x:
-            mixture, self._running = _to_numpy(
-                online_step(
-                    self.mixture_,
-                    self._running,
-                    x,
-                    sample_weight=sample_weight,
-                    weight_concentration_prior=self.weight_concentration_prior,
-                    shape_prior=self.shape_prior,
-                )
+            step = online_step(
+                self.mixture_, self._running, x, sample_weight=sample_weight, **self._priors()
             )
+            mixture, self._running = _to_numpy(step)
             self._keep(mixture)
         return self
 
     def _fit(self, X: ArrayLike, sample_weight: ArrayLike | None) -> FitResult:
         warm = self.warm_start and hasattr(self, "mixture_")
         names = ["n_init", "tol", "max_iter", "accelerate", "bounds", "resolution", "cells"]
-        names += ["weight_concentration_prior", "shape_prior"]
-        options = {name: getattr(self, name) for name in names}
+        options = {name: getattr(self, name) for name in names} | self._priors()
         options.update(family=self.family, sample_weight=sample_weight)
         with self._reading(X, reset=not warm) as x, self._progress() as options["callback"]:
             devices = jax.local_devices()
@@ -339,6 +336,33 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
     def icl(self, X: ArrayLike) -> float:
         """Return the integrated completed likelihood criterion on `X`."""
         return float(self.criteria(X).icl)
+
+    def standard_errors(
+        self, X: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> StandardErrors:
+        """Return standard errors, given the training data. See `betajax.standard_errors`."""
+        with self._reading(X) as x:
+            return _to_numpy(
+                standard_errors(self.mixture_, x, sample_weight=sample_weight, **self._priors())
+            )
+
+    def summary(
+        self, X: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Summary:
+        """Return a readable table of the fit.
+
+        The estimator keeps no data, so pass the training rows to get the criteria too, and the
+        standard errors if the model has at most 200 parameters.
+        """
+        check_is_fitted(self)
+        if X is None:
+            return summarise(self, None, None)
+        small = count_coordinates(self.mixture_) <= _SUMMARY_PARAMETERS
+        errors = self.standard_errors(X, sample_weight) if small else None
+        return summarise(self, self.criteria(X, sample_weight), errors)
+
+    def _priors(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("weight_concentration_prior", "shape_prior")}
 
     def _ask(self, question: Any, *args: Any, **options: Any) -> Any:
         """Call a function of the fitted mixture, in the mixture's dtype."""

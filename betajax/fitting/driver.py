@@ -17,7 +17,7 @@ from betajax.fitting.result import FitResult
 from betajax.fitting.streaming import fit_chunks
 from betajax.mixture import Mixture, cast, check_mixture
 from betajax.tracing import is_traced, to_host
-from betajax.validation import as_resolution, as_rows, check_count, new_cells
+from betajax.validation import as_resolution, as_rows, check_count, check_key, new_cells
 
 
 def fit(
@@ -118,6 +118,7 @@ def fit(
     >>> bool(result.status == bj.Status.CONVERGED)
     True
     """
+    check_key(key)
     n_components = check_count("n_components", n_components, 1)
     family, bounds = _model_of(init, n_components, family, bounds)
     if fixed is not None and init is None:

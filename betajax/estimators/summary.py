@@ -1,0 +1,60 @@
+"""A fitted estimator as a plain-text table."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from betajax.scoring import Criteria
+from betajax.uncertainty import StandardErrors
+
+_MOST_COLUMNS = 30
+
+
+class Summary(str):
+    """Text that shows as it is in a notebook or at a prompt, without `print`."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def summarise(model: Any, criteria: Criteria | None, errors: StandardErrors | None) -> Summary:
+    """Lay out the status, the criteria, and each component's weight, means and shapes."""
+    lines = [
+        f"{type(model).__name__} with {model.n_components_} component(s): {model.status_.name} "
+        f"after {model.n_iter_} iteration(s), log-likelihood {model.log_likelihood_:.2f}"
+    ]
+    if criteria is not None:
+        lines.append(
+            "  ".join(
+                f"{name.upper()} {value:.2f}"
+                for name, value in zip(Criteria._fields[:4], criteria, strict=False)
+            )
+        )
+
+    d = model.means_.shape[1]
+    names = getattr(model, "feature_names_in_", [f"x{i}" for i in range(model.n_features_in_)])
+    names = list(names[:: len(names) // d])
+    # Shapes beyond the columns' own belong to the component as a whole.
+    names += ["(shared)"] * (model.shapes_.shape[1] - d)
+    shape_errors = None if errors is None else jax.tree.leaves(errors.params)[0]
+    width = max(map(len, names[:_MOST_COLUMNS]))
+    for k in range(model.n_components_):
+        weight = _number(model.weights_, None if errors is None else errors.weights, k)
+        lines += ["", f"Component {k}: weight {weight}", f"  {'':{width}}  {'mean':>10}  shapes"]
+        for j, name in enumerate(names[:_MOST_COLUMNS]):
+            mean = f"{model.means_[k, j]:.4g}" if j < d else ""
+            shapes = (
+                _number(model.shapes_, shape_errors, (k, j, *p))
+                for p in np.ndindex(model.shapes_.shape[2:])
+            )
+            lines.append(f"  {name:{width}}  {mean:>10}  {',  '.join(shapes)}")
+        if len(names) > _MOST_COLUMNS:
+            lines.append(f"  … and {len(names) - _MOST_COLUMNS} more")
+    return Summary("\n".join(lines))
+
+
+def _number(values: np.ndarray, errors: np.ndarray | None, index: Any) -> str:
+    return f"{values[index]:.4g}" + ("" if errors is None else f" ± {errors[index]:.2g}")

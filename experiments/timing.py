@@ -1,0 +1,68 @@
+"""What the benchmarks share: timers, peak memory, and simulated data."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+
+def best_time(work: Callable[[], Any], repeats: int = 5, budget: float = 2.0) -> tuple[float, Any]:
+    """Return the least of a few warm timings, in seconds, and the result."""
+    result, times = jax.block_until_ready(work()), []
+    while len(times) < repeats and sum(times) < budget:
+        start = time.perf_counter()
+        jax.block_until_ready(work())
+        times.append(time.perf_counter() - start)
+    return min(times), result
+
+
+def peak_megabytes(work: Callable[[], Any]) -> float:
+    """Return how far the resident memory rises during `work`, sampled every millisecond."""
+    process, done = psutil.Process(), threading.Event()
+    base = peak = process.memory_info().rss
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.001):
+            peak = max(peak, process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        jax.block_until_ready(work())
+    finally:
+        done.set()
+        watcher.join()
+    return (peak - base) / 1e6
+
+
+def process_time(code: str, repeats: int = 3) -> float:
+    """Return the least time of a new Python process that runs `code`, with no compilation cache."""
+    environment = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-c", code], check=True, env=environment)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def methylation_like(n: int, seed: int = 0) -> np.ndarray:
+    """Draw one column with unmethylated, partly methylated and methylated sites."""
+    rng = np.random.default_rng(seed)
+    shapes = np.array([[2.5, 30], [2.7, 1.7], [40, 4.5]])[rng.choice(3, n, p=[0.3, 0.4, 0.3])]
+    return rng.beta(shapes[:, :1], shapes[:, 1:])
+
+
+def overlapping(n: int, d: int, k: int, seed: int = 0, concentration: float = 10) -> np.ndarray:
+    """Draw from `k` Beta components with unequal weights and means between 0.25 and 0.75."""
+    rng = np.random.default_rng(seed)
+    means = rng.uniform(0.25, 0.75, (k, d))[rng.choice(k, n, p=rng.dirichlet(np.full(k, 5)))]
+    return rng.beta(concentration * means, concentration * (1 - means))

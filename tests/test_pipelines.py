@@ -1,0 +1,117 @@
+"""`fit` inside other programs: vmap, scan, grad, and a user's own family."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import betajax as bj
+from tests.helpers import KEY, ROUNDED, THREE, assert_recovers, draw
+
+TWO = bj.Mixture(bj.Beta(), [0.4, 0.6], [[[2, 9]], [[8, 3]]])
+
+
+def test_each_member_of_a_batch_is_fitted_as_if_alone():
+    x = np.stack([draw(TWO, 128, seed)[:, 0] for seed in range(6)])
+    weights = np.ones_like(x)
+    x[1, 5], weights[2, 100:], x[2, 100:] = 1.5, 0, np.inf
+    x[3], x[4], weights[5] = draw(ROUNDED, 128)[:, 0].round(1), 0.3, 0
+    batch = jax.jit(jax.vmap(lambda x, w: bj.fit(KEY, x, 2, sample_weight=w)))(x, weights)
+    assert batch.status.tolist() == [0, bj.Status.INVALID_INPUT, 0, 0, bj.Status.DEGENERATE, 3]
+    assert np.isnan(batch.mixture.params[1]).all()
+    for member in (0, 2, 3):
+        alone = bj.fit(KEY, x[member], 2, sample_weight=weights[member])
+        found = jax.tree.map(lambda leaf, member=member: leaf[member], batch)
+        assert_recovers(found.mixture, alone.mixture, shapes=1e-6, weights=1e-7)
+        chex.assert_trees_all_close(found.mixture.cells, alone.mixture.cells)
+        assert found.log_likelihood == pytest.approx(float(alone.log_likelihood))
+
+
+def test_a_scan_of_warm_starts_survives_bad_batches():
+    batches = np.stack([draw(TWO, 500, seed) for seed in range(5)]).astype(np.float32)
+    batches[1, 0], batches[3] = -1, 0.5
+
+    @chex.assert_max_traces(n=1)
+    def step(mixture, x):
+        result = bj.fit(KEY, x, 2, init=mixture, clean=True)
+        return result.mixture, result
+
+    with jax.enable_x64(False):
+        program = jax.jit(lambda batches: jax.lax.scan(step, TWO, batches)[1])
+        results = program(batches)
+        assert "callback" not in program.lower(batches).as_text()
+    assert results.status.tolist() == [0, bj.Status.INVALID_INPUT, 0, bj.Status.DEGENERATE, 0]
+    np.testing.assert_allclose(results.mixture.params[::2], [TWO.params] * 3, rtol=0.35)
+
+
+def test_gradients_through_a_fit_match_finite_differences():
+    x = np.append(draw(TWO, 126), [0, 1])
+    weights = np.random.default_rng(0).uniform(0.5, 1.5, 128)
+    cells = bj.find_cells(x)
+
+    def outcome(x, weights):
+        result = bj.fit(KEY, x, 2, sample_weight=weights, cells=cells, tol=1e-14)
+        return (
+            result.mixture.weights[0]
+            + jnp.log(result.mixture.params).sum()
+            + result.log_likelihood / 9
+        )
+
+    slopes = jax.grad(outcome, (0, 1))(x, weights)
+    moves = np.random.default_rng(1).normal(size=(2, 128)) * [x * (1 - x), weights]
+    for slope, (dx, dw) in zip(slopes, [(1e-4 * moves[0], 0), (0, 1e-4 * moves[1])], strict=True):
+        difference = (outcome(x + dx, weights + dw) - outcome(x - dx, weights - dw)) / 2
+        assert slope @ (dx + dw) == pytest.approx(float(difference), rel=1e-5)
+
+
+def test_samples_are_differentiable_in_the_shapes():
+    def mean(shapes):
+        return bj.sample(KEY, bj.Mixture(bj.Beta(), [1], shapes), 20_000)[0].mean()
+
+    np.testing.assert_allclose(
+        jax.grad(mean)(jnp.array([[[2.0, 6.0]]])), [[[6 / 64, -2 / 64]]], rtol=0.02
+    )
+
+
+def test_optax_trains_a_mixture_to_the_same_optimum():
+    x, optimizer = draw(TWO, 128), optax.adam(0.05)
+
+    def step(state, _):
+        free, memory = state
+        slope = jax.grad(lambda free: -bj.log_likelihood(bj.constrain(TWO, free), x, clean=True))(
+            free
+        )
+        updates, memory = optimizer.update(slope, memory)
+        return (optax.apply_updates(free, updates), memory), None
+
+    free = bj.unconstrain(TWO)
+    (free, _), _ = jax.lax.scan(step, (free, optimizer.init(free)), length=600)
+    assert_recovers(
+        bj.constrain(TWO, free), bj.fit(KEY, x, 2, tol=1e-9).mixture, shapes=2e-3, weights=1e-3
+    )
+
+
+def test_standard_errors_cover_the_truth():
+    covered = []
+    for seed in range(300):
+        x = draw(THREE, 1000, seed)
+        found = bj.fit(KEY, x, 3, init=THREE).mixture
+        errors = bj.standard_errors(found, x)
+        distances = np.r_[
+            (found.weights - THREE.weights) / errors.weights,
+            ((found.params - THREE.params) / errors.params).ravel(),
+        ]
+        covered.append(np.abs(distances) < 1.96)
+    assert 0.93 < np.mean(covered) < 0.97
+    with pytest.raises(ValueError, match="limited to"):
+        bj.standard_errors(
+            bj.Mixture(bj.Beta(), [1], np.ones((1, 1001, 2))), np.full((1, 1001), 0.5)
+        )
+
+
+def test_cross_validation_finds_the_true_number():
+    chosen = bj.select(KEY, draw(THREE, 1000), [1, 2, 3, 8], criterion="cv")
+    assert chosen.n_components == 3
+    assert 0 < chosen.cv[2] + chosen.best.log_likelihood < 40

@@ -1,0 +1,69 @@
+"""Data in chunks, in memory maps, and on several devices."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import numpy as np
+import pytest
+
+import betajax as bj
+from betajax import chunks
+from tests.helpers import KEY, ROUNDED, THREE, assert_recovers, draw
+
+X = draw(ROUNDED, 200_000).round(2)
+
+
+def test_chunks_and_memory_maps_reach_the_optimum(tmp_path, monkeypatch):
+    whole = bj.fit(KEY, X, 3)
+    np.save(tmp_path / "x.npy", X)
+    monkeypatch.setattr(chunks, "_LARGE_MAP", 0)
+    for source in bj.Chunks(lambda: iter([X[:0], X])), np.load(tmp_path / "x.npy", mmap_mode="r"):
+        result = bj.fit(KEY, source, 3)
+        assert result.status == bj.Status.CONVERGED
+        assert_recovers(result.mixture, whole.mixture, shapes=2e-3, weights=1e-4)
+        assert result.log_likelihood == pytest.approx(float(whole.log_likelihood), abs=0.2)
+
+
+@pytest.mark.parametrize("limit", [0, 1e-4])
+def test_chunks_show_the_same_cells_as_the_whole(limit):
+    x = np.c_[draw(ROUNDED, 90_000).clip(limit, 1 - limit), X[:90_000], np.full(90_000, 0.3)]
+    x[::7, 1] = np.nan
+    seen = chunks.survey(bj.Chunks(np.split(x, 9)), bj.Beta(), None, np.zeros(1, int))
+    plain = bj.Mixture(bj.Beta(), [1], np.ones((1, 3, 2))).cells
+    chex.assert_trees_all_close(seen.find_cells(bj.Beta(), plain, None), bj.find_cells(x))
+    assert seen.has_gaps
+
+
+def test_bad_chunks_are_named():
+    with pytest.raises(ValueError, match="Row 3, column 0 holds 2,"):
+        bj.fit(KEY, bj.Chunks([[0.1, 0.2], [0.3, 2]]), 1)
+    with pytest.raises(TypeError, match="only once"):
+        bj.Chunks(iter([X]))
+
+
+def test_two_processes_with_two_devices_each_give_the_single_device_fit():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, "-m", "tests.sharded_fit", address]
+    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_X64": "1"}
+    workers = [
+        subprocess.Popen(
+            [*command, rank], env=environment, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE
+        )
+        for rank in "01"
+    ]
+    try:
+        expected = float(bj.fit(KEY, draw(THREE, 20_000), 3).log_likelihood)
+        for worker in workers:
+            output = worker.communicate(timeout=240)[0]
+            assert worker.returncode == 0
+            assert float(output.split()[-1]) == pytest.approx(expected, abs=2e-3)
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.communicate()
