@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from betajax.families.grouped import with_variances
 from betajax.tracing import AnyArray, PyTree
 
 _LONGEST_STEP = 1.0
+_Terms: TypeAlias = tuple[Natural, gaussian_copula.Dependence]
 
 
 class CopulaParams(NamedTuple):
@@ -61,8 +62,7 @@ class _Coefficients(NamedTuple):
     shapes: Array
     dependence: gaussian_copula.Dependence
     table: Array
-    limits: Array
-    """The scores at which the edge cells end, (K, d, 2)."""
+    edges: gaussian_copula.Edges
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +74,9 @@ class CopulaBeta(Family):
 
     Parameters
     ----------
-    shrinkage : float, default 1.0
-        A fit pulls each correlation matrix towards the identity, as if the component had this many
-        more rows, with independent columns. 0 gives maximum likelihood.
+    shrinkage : float, default 0.25
+        A fit pulls each correlation matrix towards the identity, as if the component had
+        `shrinkage` × d more rows, with independent columns. 0 gives maximum likelihood.
 
     Examples
     --------
@@ -87,7 +87,7 @@ class CopulaBeta(Family):
     True
     """
 
-    shrinkage: float = 1.0
+    shrinkage: float = 0.25
 
     Params: ClassVar[type[CopulaParams]] = CopulaParams
     exact_m_step = False
@@ -147,16 +147,16 @@ class CopulaBeta(Family):
 
     # Likelihood
 
-    def natural(self, params: CopulaParams, cells: Cells) -> tuple[Natural, Array]:
-        """Return the margins' terms, and the correlations between the columns that vary.
+    def natural(self, params: CopulaParams, cells: Cells) -> _Terms:
+        """Return the terms of the margins and of the copula.
 
-        The copula is not linear in any of them, so it is taken as its tangent.
+        The scores are not linear in the shapes, so their part is taken as its tangent.
         """
-        return _MARGINS.natural(params.shapes, cells), _in_use(params.correlation, cells)
+        return _MARGINS.natural(params.shapes, cells), _dependence(params, cells)
 
-    def coefficients(self, natural: tuple[Natural, Array], encoding: Encoding) -> _Coefficients:
-        """Tabulate the scores, and invert the correlations."""
-        margins, correlation = natural
+    def coefficients(self, natural: _Terms, encoding: Encoding) -> _Coefficients:
+        """Tabulate the scores."""
+        margins, dependence = natural
         shapes = jnp.where(margins.parts > 0, margins.parts, 1)
         widths = edge_widths(encoding.cells)
         lower = np.array([True, False])
@@ -168,11 +168,15 @@ class CopulaBeta(Family):
         )
         scores = normal_scores.exact_scores(shapes[:, :, None], x, y)
         return _Coefficients(
-            _MARGINS.coefficients(margins, encoding),
+            _MARGINS.coefficients(margins, Encoding(encoding.cells, Traits())),
             shapes,
-            gaussian_copula.invert(correlation),
+            dependence,
             normal_scores.tabulate(scores[..., 2:]),
-            scores[..., :2],
+            # A censored value gives back its margin's normaliser, and is spread over its cell.
+            gaussian_copula.Edges(
+                jnp.where(lower, 1, -1) * scores[..., :2],
+                -margins.groups[..., None] - jnp.log(widths),
+            ),
         )
 
     def log_densities(self, coefficients: _Coefficients, features: _Features) -> Array:
@@ -197,8 +201,11 @@ class CopulaBeta(Family):
 
     # Fitting
 
+    def _prior_rows(self, cells: Cells) -> Array:
+        return float(self.shrinkage) * cells.varies.sum(dtype=cells.step.dtype)
+
     def maximise(
-        self, params: CopulaParams, sums: tuple[Natural, Array], cells: Cells, prior: Prior
+        self, params: CopulaParams, sums: _Terms, cells: Cells, prior: Prior
     ) -> CopulaParams:
         """Take one step of Fisher scoring for each component."""
 
@@ -208,7 +215,7 @@ class CopulaBeta(Family):
 
         def improve(params: CopulaParams, slopes: CopulaParams, count: Array) -> CopulaParams:
             shapes, correlation = params.shapes, _in_use(params.correlation, cells)
-            n = count + self.shrinkage + np.finfo(count.dtype).eps
+            n = count + self._prior_rows(cells) + np.finfo(count.dtype).eps
             symmetric = (slopes.correlation + slopes.correlation.T) / 2
             log_change, change, size = scoring_step(
                 shapes, correlation, slopes.shapes / n, symmetric / n, prior.shape / n
@@ -235,7 +242,7 @@ class CopulaBeta(Family):
         centred = points - (shares * points).sum(axis=2, keepdims=True)
         identity = jnp.eye(len(points), dtype=points.dtype)
         scatter = jnp.matmul(shares * centred, centred.mT, precision="highest") + 1e-6 * identity
-        pull = self.shrinkage + 1 + 1e-3 * counts
+        pull = self._prior_rows(encoding.cells) + 1 + 1e-3 * counts
         correlation = counts * gaussian_copula.as_correlation(scatter) + pull * identity
         return CopulaParams(
             _MARGINS.start(features.margins, members, weights, encoding),
@@ -258,13 +265,15 @@ class CopulaBeta(Family):
 
     def log_prior(self, params: CopulaParams, cells: Cells, prior: Prior) -> Array:
         """Add to the shapes' prior the mean log copula density of independent rows."""
-        dependence = gaussian_copula.invert(_in_use(params.correlation, cells))
+        dependence = _dependence(params, cells)
         divergence = (dependence.log_determinant + dependence.excess.sum(axis=1)) / 2
-        return _MARGINS.log_prior(params.shapes, cells, prior) - self.shrinkage * divergence
+        return (
+            _MARGINS.log_prior(params.shapes, cells, prior) - self._prior_rows(cells) * divergence
+        )
 
     def collapsed(self, params: CopulaParams, cells: Cells) -> Array:
         """Tell which components have shrunk to a point, or to a surface."""
-        excess = gaussian_copula.invert(_in_use(params.correlation, cells)).excess.max(axis=1)
+        excess = _dependence(params, cells).excess.max(axis=1)
         flat = excess > 0.1 * float(np.finfo(excess.dtype).eps) ** -0.85
         return _MARGINS.collapsed(params.shapes, cells) | flat
 
@@ -334,6 +343,10 @@ def _in_use(correlation: Array, cells: Cells) -> Array:
     return jnp.where(cells.varies & cells.varies[:, None] & (identity == 0), correlation, identity)
 
 
+def _dependence(params: CopulaParams, cells: Cells) -> gaussian_copula.Dependence:
+    return gaussian_copula.invert(_in_use(params.correlation, cells))
+
+
 def _count_pairs(cells: Cells) -> Array:
     n_varying = cells.varies.sum()
     return n_varying * (n_varying - 1) // 2
@@ -341,9 +354,10 @@ def _count_pairs(cells: Cells) -> Array:
 
 def _at_scores(coefficients: _Coefficients, features: _Features, scores: Array) -> Array:
     """Return the log-densities less the offset, (K, B), given the scores of the inner values."""
-    margins = _MARGINS.log_densities(coefficients.margins, features.margins)
+    logs = features.margins[: 2 * len(features.values)]
+    margins = _MARGINS.log_densities(coefficients.margins, logs)
     if features.sides is None:
         return margins + gaussian_copula.log_copula(coefficients.dependence, scores)
     return margins + gaussian_copula.censored_log_copula(
-        coefficients.dependence, scores, coefficients.limits, features.sides
+        coefficients.dependence, coefficients.edges, scores, features.sides
     )

@@ -9,6 +9,9 @@ from jax import Array
 
 from betajax.families.normal_scores import normal_tail
 
+_CHUNK = 128
+_FEW_ROWS = 1024
+
 
 class Dependence(NamedTuple):
     """The inverse of each correlation matrix less the identity, (K, d, d), and log |R|, (K,)."""
@@ -43,34 +46,71 @@ def log_copula(dependence: Dependence, scores: Array) -> Array:
     return -(quadratic + dependence.log_determinant[:, None]) / 2
 
 
-def censored_log_copula(
-    dependence: Dependence, scores: Array, limits: Array, sides: Array
+class Edges(NamedTuple):
+    """The lower and the upper edge cell of each component and column, all (K, d, 2).
+
+    Attributes
+    ----------
+    depths
+        The score at which the cell ends, with the sign that makes its probability Φ(depth).
+    offsets
+        What a row in the cell adds to the log-density, besides the logarithm of that probability.
+    """
+
+    depths: Array
+    offsets: Array
+
+
+def censored_log_copula(dependence: Dependence, edges: Edges, scores: Array, sides: Array) -> Array:
+    """Return `log_copula`, (K, B), with the censored scores integrated over their edge cells.
+
+    `sides`, (d, B), is −1 in the lower cell, 1 in the upper one and 0 elsewhere.
+    """
+    distances = normal_tail(edges.depths)[1]
+    n_rows = sides.shape[1]
+    if n_rows <= _FEW_ROWS:
+        return _integrate(dependence, edges, distances, scores, sides)
+
+    # Censored rows cost several times more, so they are moved together and the others skipped.
+    @jax.checkpoint
+    def visit(chunk: tuple[Array, Array]) -> Array:
+        return jax.lax.cond(
+            chunk[1].any(),
+            lambda: _integrate(dependence, edges, distances, *chunk),
+            lambda: jnp.zeros_like(chunk[0][:, 0]),
+        )
+
+    censored = sides.any(axis=0)
+    ranks = jnp.cumsum(censored, dtype=jnp.int32) - 1
+    size = n_rows + -n_rows % _CHUNK
+    rows = jnp.full(size, censored.argmin(), jnp.int32)
+    rows = rows.at[jnp.where(censored, ranks, size)].set(np.arange(n_rows, dtype="i4"), mode="drop")
+    chunks = jax.vmap(lambda picks: (scores[..., picks], sides[:, picks]))(rows.reshape(-1, _CHUNK))
+    integrals = jax.lax.map(visit, chunks).swapaxes(0, 1).reshape(len(scores), size)
+    return jnp.where(censored, integrals[:, ranks], log_copula(dependence, scores))
+
+
+def _integrate(
+    dependence: Dependence, edges: Edges, distances: Array, scores: Array, sides: Array
 ) -> Array:
-    """Return the log of the copula's mean density, (K, B), where some scores lie beyond a limit.
+    """Return a lower bound that is exact if a row's censored scores are one, or are independent.
 
-    `limits`, (K, d, 2), end the lower and begin the upper edge cells. `sides`, (d, B), is −1 in the
-    lower cell, 1 in the upper one and 0 elsewhere.
-
-    Each censored score is given its normal distribution given the others, cut at its limit, with
-    the other censored scores at their marginal means. Jensen's inequality then gives a lower bound,
-    which is exact if a row has one censored score or its censored scores are independent.
+    It is Jensen's, with each censored score following its normal distribution given the others,
+    cut at its cell's end. There, the other censored scores stand at their mean `distances` from 0.
     """
 
     def by_side(pairs: Array) -> Array:
         return jnp.where(sides < 0, pairs[..., :1], pairs[..., 1:])
 
     censored = sides != 0
-    depths = limits * np.array([1, -1], limits.dtype)
-    log_marginals, distances = normal_tail(depths)
     scores = jnp.where(censored, sides * by_side(distances), scores)
-
     precisions = 1 + dependence.excess[..., None]
     spreads = jax.lax.rsqrt(precisions)
     centres = scores - (scores + _couple(dependence, scores)) / precisions
-    log_masses, shifts = normal_tail((by_side(depths) + sides * centres) * (precisions * spreads))
+    log_masses, shifts = normal_tail((by_side(edges.depths) + sides * centres) / spreads)
     scores = jnp.where(censored, centres + sides * spreads * shifts, scores)
-    entropies = log_masses - by_side(log_marginals) + jnp.log(spreads) + (shifts**2 - scores**2) / 2
-    return log_copula(dependence, scores) + jnp.where(censored, entropies, 0).sum(axis=1)
+    terms = by_side(edges.offsets + jnp.log(spreads)) + log_masses + (shifts**2 - scores**2) / 2
+    return log_copula(dependence, scores) + jnp.where(censored, terms, 0).sum(axis=1)
 
 
 def as_correlation(covariance: Array) -> Array:
@@ -81,7 +121,7 @@ def as_correlation(covariance: Array) -> Array:
 
 
 def unconstrain_correlation(correlation: Array) -> Array:
-    """Return the entries below the diagonal of the Cholesky factor, each over its row's diagonal."""
+    """Return the Cholesky factor's entries below the diagonal, each over its row's diagonal."""
     root = jnp.linalg.cholesky(correlation)
     return (root / jnp.diag(root)[:, None])[np.tril_indices(len(root), -1)]
 

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtr, ndtri
+from jax.scipy.special import ndtr
 from jax.typing import DTypeLike
 
 from betajax.special import betaincinv
-from betajax.special.elementwise import blockwise, forward_differentiated
+from betajax.special.elementwise import blockwise
 from betajax.special.gamma import HALF_LOG_TWO_PI, polynomial
 from betajax.special.incomplete import log_tail, orient
 
@@ -23,6 +23,8 @@ _FAR = -10.0
 """Below this score the normal tail comes from its asymptotic series, and cannot underflow."""
 _TAIL_SERIES = tuple((-1) ** k * float(math.prod(range(1, 2 * k, 2))) for k in range(13))
 """|z|·Φ(z)/φ(z) as a series in 1/z²."""
+
+_NEWTON_STEPS = 3
 
 _N_NODES = 160
 _STENCIL = np.arange(-2, 4)
@@ -45,21 +47,26 @@ def normal_tail(z: Array) -> tuple[Array, Array]:
     return jnp.log(mass) + log_scale, jnp.exp(jnp.where(is_far, 0, log_bell)) / mass
 
 
+@jax.custom_jvp
 def _normal_quantile(log_p: Array) -> Array:
-    """Return Φ⁻¹(p) for p ≤ ½, even where p underflows."""
-    square = deviance = -2 * (log_p + HALF_LOG_TWO_PI)
-    for _ in range(5):
-        square = deviance - jnp.log(square / polynomial(_TAIL_SERIES[:8], 1 / square) ** 2)
-    return jnp.where(log_p < -60, -jnp.sqrt(square), ndtri(jnp.exp(log_p)))
-
-
-@forward_differentiated
-def _score_of_tail(log_p: Array) -> Array:
-    """Return Φ⁻¹(p) for any p, from the smaller of p and 1 − p."""
+    """Return Φ⁻¹(p), even where p underflows, by Newton's method on the smaller tail."""
     lower = log_p < -math.log(2)
-    return jnp.where(lower, 1, -1) * _normal_quantile(
-        jnp.where(lower, log_p, jnp.log(-jnp.expm1(log_p)))
-    )
+    target = jnp.where(lower, log_p, jnp.log(-jnp.expm1(log_p)))
+
+    def improve(_: int, z: Array) -> Array:
+        log_mass, slope = normal_tail(z)
+        return z + (target - log_mass) / slope
+
+    # Abramowitz and Stegun 26.2.22, good to 0.003.
+    root = jnp.sqrt(-2 * target)
+    guess = polynomial((2.30753, 0.27061), root) / polynomial((1, 0.99229, 0.04481), root) - root
+    return jnp.where(lower, 1, -1) * jax.lax.fori_loop(0, _NEWTON_STEPS, improve, guess)
+
+
+@_normal_quantile.defjvp
+def _normal_quantile_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    z = _normal_quantile(*primals)
+    return z, tangents[0] / normal_tail(z)[1]
 
 
 def exact_scores(shapes: Array, x: Array, y: Array) -> Array:
@@ -67,7 +74,7 @@ def exact_scores(shapes: Array, x: Array, y: Array) -> Array:
 
     def score(a: Array, b: Array, x: Array, y: Array) -> Array:
         *point, flip = orient(a, b, x, y)
-        return jnp.where(flip, -1, 1) * _score_of_tail(log_tail(*point, False, True))
+        return jnp.where(flip, -1, 1) * _normal_quantile(log_tail(*point, False, True))
 
     return blockwise(score, *jnp.broadcast_arrays(shapes[..., 0], shapes[..., 1], x, y))
 
@@ -139,17 +146,20 @@ def locate(x: Array) -> tuple[Places, Array]:
 
 
 def tabulate(scores: Array) -> Array:
-    """Turn the scores at the nodes, (K, d, nodes), into a quintic an interval, (6, K, intervals)."""
+    """Turn the scores at the nodes, (K, d, nodes), into quintics, (intervals, 6, K)."""
     n_intervals = _N_NODES - len(_STENCIL) + 1
-    windows = jnp.stack([scores[..., i : i + n_intervals] for i in range(len(_STENCIL))])
-    windows = windows.reshape(len(_STENCIL), len(scores), -1)
-    return jnp.tensordot(_TO_POWERS.astype(scores.dtype), windows, 1, precision="highest")
+    windows = scores[..., np.arange(n_intervals)[:, None] + np.arange(len(_STENCIL))]
+    powers = jnp.matmul(windows, _TO_POWERS.T.astype(scores.dtype), precision="highest")
+    return jnp.moveaxis(powers.reshape(len(scores), -1, len(_STENCIL)), 0, -1)
 
 
 def interpolate(table: Array, places: Places) -> tuple[Array, Array]:
-    """Return the scores, (K, d, B), and their change over one interval."""
-    terms = [powers.at[:, places.interval].get(mode="promise_in_bounds") for powers in table]
-    scores, slopes = terms[-1], jnp.zeros_like(terms[-1])
+    """Return the scores, (K, d, B), and about their change over one interval."""
+    rows = table.at[places.interval].get(mode="promise_in_bounds")
+    terms = jnp.unstack(rows, axis=2)
+    scores = terms[-1]
     for term in terms[-2::-1]:
-        scores, slopes = scores * places.fraction + term, slopes * places.fraction + scores
-    return scores, slopes
+        scores = scores * places.fraction[..., None] + term
+    return jax.lax.optimization_barrier(
+        (jnp.moveaxis(scores, -1, 0), jnp.moveaxis(terms[1] + terms[2], -1, 0))
+    )
