@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from betajax import conjugate, special
+from betajax import conjugate, segmentation, special
 from betajax.cells import Cells
 from betajax.chunks import Chunks
 from betajax.coordinates import Unconstrained, constrain, unconstrain
@@ -25,6 +25,7 @@ from betajax.marginals import cdf, covariance, mean, ppf, sf, thresholds
 from betajax.mixture import Mixture, log_likelihood, log_prob, responsibilities, sample
 from betajax.online import online_step
 from betajax.scoring import Criteria, criteria
+from betajax.segmentation import segment
 from betajax.selection import Selection, select
 from betajax.uncertainty import StandardErrors, standard_errors
 
@@ -85,6 +86,8 @@ __all__ = [
     "responsibilities",
     "sample",
     "save",
+    "segment",
+    "segmentation",
     "select",
     "sf",
     "special",
