@@ -16,3 +16,12 @@ def data_dir():
     if "BETAJAX_DATA" not in os.environ:
         pytest.skip("BETAJAX_DATA is not set")
     return Path(os.environ["BETAJAX_DATA"])
+
+
+@pytest.fixture(autouse=True)
+def _bound_compiled_programs():
+    """Free compiled programs before they use up the memory maps that Linux allows a process."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()

@@ -6,12 +6,11 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
-from betajax import plot
+from betajax import Criteria, Selection, plot
 from betajax.cells import measure_cells
 from betajax.families import Beta, BetaBinomial, Dirichlet, DirichletMultinomial
 from betajax.fitting.result import FitResult, Status
 from betajax.mixture import Mixture
-from betajax import Criteria, Selection
 
 WEIGHTS, SHAPES = np.array([0.6, 0.4]), np.array([[0.2, 3], [30, 20]])
 PILED = Mixture(Beta(), WEIGHTS, SHAPES[:, None], bounds=(0, 100))

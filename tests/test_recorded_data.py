@@ -72,7 +72,10 @@ class TestChoosingK:
         model = self.choose(x.clip(limit, 1 - limit))
         assert model.n_components_ == 2
         # Clipping aside, the sample itself is 25% from the truth in one shape.
-        unclipped = [stats.beta.fit(v, floc=0, fscale=1)[:2] for v in (x[x < 0.5], x[x > 0.5].clip(0, 1 - 1e-16))]
+        unclipped = [
+            stats.beta.fit(v, floc=0, fscale=1)[:2]
+            for v in (x[x < 0.5], x[x > 0.5].clip(0, 1 - 1e-16))
+        ]
         np.testing.assert_allclose(model.shapes_[:, 0], unclipped, rtol=0.08)
 
 
@@ -205,7 +208,9 @@ def test_twelve_arrays_of_thousands_of_probes_fit_with_their_gaps(data_dir):
     table = pd.read_csv(data_dir / "methylation/melon_betas.csv", index_col=0).T
     model = bj.BetaMixture(2, random_state=0).fit(table)
     assert model.converged_
-    assert model.log_likelihood_ == pytest.approx(beta_log_prob(model.mixture_, table.to_numpy()).sum())
+    assert model.log_likelihood_ == pytest.approx(
+        beta_log_prob(model.mixture_, table.to_numpy()).sum()
+    )
 
 
 class TestFloat32:

@@ -57,6 +57,8 @@ class Family(abc.ABC):
     """Whether `maximise` and `log_prior` apply the prior on the shapes."""
     exact_m_step: ClassVar[bool] = True
     """Whether `maximise` can never lower the likelihood."""
+    shakes: ClassVar[int] = 0
+    """Fruitless refits to a part of the rows after which a search on a wide table ends."""
     cost: ClassVar[float] = 1
     """The work for one feature and component, in multiplications. It paces progress reports."""
 

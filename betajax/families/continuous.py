@@ -21,6 +21,8 @@ from betajax.special import betaln, log_betainc
 from betajax.special.gamma import log_normaliser
 from betajax.tracing import AnyArray, PyTree, is_traced, may_hold
 
+_log_normaliser = jax.jit(log_normaliser)  # An EM step needs it three times, and traces it once.
+
 
 class Natural(NamedTuple):
     """The shapes, (K, G, P), and −log B of each group, (K, G).
@@ -55,6 +57,8 @@ class Logs(NamedTuple):
 
 class ContinuousFamily(GroupedFamily):
     """A family of rows in the unit cube that map to Dirichlet groups."""
+
+    shakes = 5
 
     @abc.abstractmethod
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
@@ -150,7 +154,7 @@ class ContinuousFamily(GroupedFamily):
     def natural(self, params: Array, cells: Cells) -> Natural:
         """Return the shapes in use and their log normalisers."""
         shapes = self.used_shapes(params, cells)
-        return Natural(shapes, -log_normaliser(shapes))
+        return Natural(shapes, -_log_normaliser(shapes))
 
     def coefficients(self, natural: Natural, encoding: Encoding) -> tuple[Array, Array]:
         """Return the matrix, (K, F), and the intercepts, (K,), that act on the features."""

@@ -64,6 +64,7 @@ class CountFamily(GroupedFamily):
     """
 
     counts_trials = True
+    shakes = 20
     cost: ClassVar[float] = 30
 
     def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:

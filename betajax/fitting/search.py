@@ -25,7 +25,6 @@ _REFUSALS = 2
 """The search ends after this many proposals in a row that are not worth a climb."""
 _FAILURES_PER_COMPONENT = 2
 _SWAPS_PER_COMPONENT = 8
-_SHAKES = 20
 _FRESH, _SWAP, _SHAKE, _DONE = range(4)
 
 
@@ -112,8 +111,10 @@ def _try_starts(
     rules = rules._replace(max_iter=xp.minimum(rules.max_iter, _TRIAL_ITERATIONS))
 
     # With about as many parameters as rows, each row holds on to whichever component it started in.
-    crowded = len(active) > 1 and 2 * best.step.size > sketch.weights.size
-    most_shakes = _SHAKES * ((n_active > 1) & crowded)
+    per_component = best.step.size // len(active)
+    crowded = len(active) > 1 and per_component > 32 and 2 * best.step.size > sketch.weights.size
+    crowded = crowded and summary.family.shakes > 0
+    most_shakes = summary.family.shakes * ((n_active > 1) & crowded)
     proposals = [_fresh, _swapped if may_swap else _fresh] + [_shaken] * crowded
 
     def next_kind(state: Progress) -> AnyArray:

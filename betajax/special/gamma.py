@@ -59,6 +59,7 @@ def stirling_remainder(a: Array) -> Array:
 stirling_remainder.defjvps(lambda tangent, _, a: tangent * stirling_slope(a))
 
 
+@jax.jit
 def stirling_slope(a: Array) -> Array:
     """Return the derivative of `stirling_remainder`: ψ(a) − log a + 1/2a."""
     shift = _shift(a)
@@ -134,6 +135,7 @@ def _parts_and_rests(alpha: Array) -> tuple[Array, Array]:
     return jnp.where(alpha == 0, 1, alpha), jnp.where(alpha == 0, 0, rest)
 
 
+@jax.jit
 def mean_logs(alpha: Array) -> Array:
     """Return ψ(αₚ) − ψ(Σα) over the last axis, and 0 for an absent part (αₚ = 0)."""
     return -digamma_gap(*_parts_and_rests(alpha))

@@ -1,0 +1,56 @@
+"""scikit-learn's own checks. Their data is mapped into each family's support, and none is skipped."""
+
+import numpy as np
+import pytest
+from scipy import sparse, special
+from sklearn.model_selection import GridSearchCV
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import betajax as bj
+from tests.helpers import THREE, draw
+
+pytestmark = pytest.mark.slow
+
+
+def squash(table):
+    """Map finite values into (0, 1), and leave the others for the estimator to judge."""
+    return np.where(np.isfinite(table), special.expit(np.arcsinh(table)), table)
+
+
+class Beta(bj.BetaMixture):
+    def _rows(self, table):
+        return squash(table)
+
+
+class MultivariateBeta(bj.MultivariateBetaMixture):
+    def _rows(self, table):
+        return squash(table)
+
+
+class Dirichlet(bj.DirichletMixture):
+    def _rows(self, table):
+        parts = squash(table)
+        return parts / np.nan_to_num(parts, posinf=0).sum(axis=1, keepdims=True)
+
+
+class Counts(bj.DirichletMultinomialMixture):
+    def _rows(self, table):
+        return np.rint(abs(table * 5)) if not sparse.issparse(table) else abs(table * 5).rint()
+
+
+class Pairs(bj.BetaBinomialMixture):
+    def _rows(self, table):
+        successes = np.rint(20 * squash(table))
+        return np.stack([successes, 20 - successes], axis=-1)
+
+
+@parametrize_with_checks([Beta(), MultivariateBeta(), Dirichlet(), Counts(), Pairs()])
+# Some checks fit a single row, which rightly warns.
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+def test_grid_search_in_two_processes():
+    search = GridSearchCV(bj.BetaMixture(random_state=0), {"n_components": [1, 3]}, cv=3, n_jobs=2)
+    assert search.fit(draw(THREE, 1000)).best_params_ == {"n_components": 3}
