@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +34,14 @@ def data_argument(description: str | None) -> Path | None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", nargs="?", type=Path, help="data folder (default: $BETAJAX_DATA)")
     return parser.parse_args().data
+
+
+def run(main: Callable[[Path | None], None], description: str | None) -> None:
+    """Call an experiment from the command line. Missing data ends it without a traceback."""
+    try:
+        main(data_argument(description))
+    except MissingDataError as error:
+        raise SystemExit(str(error)) from None
 
 
 def data_path(name: str, data: Path | None = None) -> Path:
