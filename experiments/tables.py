@@ -1,0 +1,230 @@
+"""Cluster, model and classify labelled tables with Beta mixtures and with their peers.
+
+Every model sees the same numbers, and has the same settings on every table: its library's
+defaults, but for `COPULA_TOL`. Nothing is tuned.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from matplotlib.figure import Figure
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import adjusted_rand_score
+from sklearn.mixture import GaussianMixture
+from sklearn.model_selection import StratifiedKFold
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
+from tqdm import tqdm
+
+import betajax as bj
+from experiments import report
+
+N_FOLDS = 5
+N_SEEDS = 3
+MAX_COMPONENTS = 4
+COPULA_TOL = 0.3
+"""The copula's passes are slow, so it stops about where `GaussianMixture` would: 0.001 a row."""
+
+BETA_MIXTURES: dict[str, type] = {
+    "Beta": bj.BetaMixture,
+    "CopulaBeta": bj.CopulaBetaMixture,
+    "MultivariateBeta": bj.MultivariateBetaMixture,
+}
+GAUSSIAN_MIXTURES: dict[str, Callable[..., Any]] = {
+    "Gaussian, diagonal": partial(GaussianMixture, covariance_type="diag"),
+    "Gaussian, full": partial(GaussianMixture, covariance_type="full"),
+}
+
+CLUSTERING = "Clustering: adjusted Rand index"
+LIKELIHOOD = "Held-out log-likelihood per row and column"
+ACCURACY = "Classification: accuracy"
+CHOICES = f"Components chosen, of 1 to {MAX_COMPONENTS}, by MML / BIC / AIC / ICL"
+
+Results: TypeAlias = dict[str, dict[str, list[Any]]]
+"""One table's values by measure and model: one a fold, a seed or a criterion."""
+Finding: TypeAlias = tuple[str, str, Any]
+"""A measure, a model and a value."""
+
+
+class Table(NamedTuple):
+    """Features, (N, d), with NaN for gaps, and labels, (N,)."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+
+def read_table(path: Path) -> Table:
+    """Read a UCI table whose label is last. Letter codes become their rank, and "?" a gap."""
+    lines = path.read_text(encoding="utf-8").replace(",", " ").splitlines()
+    *columns, labels = np.array([line.split() for line in lines if line.strip()]).T
+    return Table(np.column_stack([_as_numbers(column) for column in columns]), labels)
+
+
+def _as_numbers(column: np.ndarray) -> np.ndarray:
+    known = column != "?"
+    numbers = np.full(len(column), np.nan)
+    try:
+        numbers[known] = column[known].astype(float)
+    except ValueError:
+        numbers[known] = np.unique(column[known], return_inverse=True)[1]
+    return numbers
+
+
+def unit_scaler() -> Pipeline:
+    """Return the preprocessing of all models: fill gaps with medians, and map to [0, 1]."""
+    return make_pipeline(SimpleImputer(strategy="median"), MinMaxScaler(clip=True))
+
+
+def folds(table: Table) -> Iterator[tuple[Table, Table]]:
+    """Yield training and test rows, both scaled by the training rows alone."""
+    for train, test in StratifiedKFold(N_FOLDS, shuffle=True, random_state=0).split(*table):
+        scaler = unit_scaler().fit(table.x[train])
+        yield (
+            Table(scaler.transform(table.x[train]), table.y[train]),
+            Table(scaler.transform(table.x[test]), table.y[test]),
+        )
+
+
+def dither(
+    train: np.ndarray, test: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Spread values over their grid step, so that no model gains from ties, and map into (0, 1).
+
+    The step is the median gap between a column's distinct training values. The training range
+    stops 1/N short of the edges, and test values beyond it are moved to its ends.
+    """
+    gaps = (np.diff(np.unique(column)) for column in train.T)
+    steps = np.array([np.median(gap) if len(gap) else 1 for gap in gaps])
+    train, test = (x + steps * rng.uniform(-0.5, 0.5, x.shape) for x in (train, test))
+    scaler = MinMaxScaler((1 / len(train), 1 - 1 / len(train)), clip=True).fit(train)
+    return scaler.transform(train), scaler.transform(test)
+
+
+def mixtures(table: Table) -> dict[str, Callable[..., Any]]:
+    """Return the mixture estimators for a table, by name."""
+    padded = {name: _padded(model, len(table.x)) for name, model in BETA_MIXTURES.items()}
+    padded["CopulaBeta"] = partial(padded["CopulaBeta"], tol=COPULA_TOL)
+    return padded | GAUSSIAN_MIXTURES
+
+
+def _padded(model: Any, n_rows: int) -> Callable[..., Any]:
+    """Add rows of weight zero to every fit, so that folds and classes share one compilation."""
+
+    class Padded(model):
+        def fit(self, x: np.ndarray) -> Any:
+            rows = np.arange(n_rows)
+            return super().fit(x[rows % len(x)], sample_weight=1.0 * (rows < len(x)))
+
+    return Padded
+
+
+def cluster(table: Table) -> Iterator[Finding]:
+    """Cluster the whole table into as many groups as it has classes."""
+    x, n_classes = unit_scaler().fit_transform(table.x), len(np.unique(table.y))
+    for name, model in (mixtures(table) | {"k-means": KMeans}).items():
+        for seed in range(N_SEEDS):
+            labels = model(n_classes, random_state=seed).fit(x).predict(x)
+            yield CLUSTERING, name, adjusted_rand_score(table.y, labels)
+
+
+def score_held_out(table: Table) -> Iterator[Finding]:
+    """Fit as many components as there are classes to dithered rows, and score the other rows."""
+    rng, n_classes = np.random.default_rng(0), len(np.unique(table.y))
+    for train, test in folds(table):
+        seen, unseen = dither(train.x, test.x, rng)
+        for name, model in mixtures(table).items():
+            score = model(n_classes, random_state=0).fit(seen).score(unseen)
+            yield LIKELIHOOD, name, score / seen.shape[1]
+
+
+def classify(table: Table) -> Iterator[Finding]:
+    """Cross-validate one mixture a class, and logistic regression."""
+    models: dict[str, Any] = {
+        f"{name}, K = {size}": bj.MixtureClassifier(model(size, random_state=0))
+        for size in (1, 2)
+        for name, model in mixtures(table).items()
+        # Ten more searches of that size would double the time of the whole experiment.
+        if (name, size) != ("CopulaBeta", 2)
+    }
+    models["logistic regression"] = make_pipeline(StandardScaler(), LogisticRegression())
+    for train, test in folds(table):
+        for name, classifier in models.items():
+            yield ACCURACY, name, classifier.fit(*train).score(*test)
+
+
+def choose_sizes(table: Table) -> Iterator[Finding]:
+    """Find the number of components that each criterion prefers, for the quicker models."""
+    x, sizes = unit_scaler().fit_transform(table.x), np.arange(1, MAX_COMPONENTS + 1)
+    sweep = bj.BetaMixture("auto", max_components=MAX_COMPONENTS, random_state=0).fit(x).selection_
+    sound = [fit.status != bj.Status.DEGENERATE for fit in sweep.fits]
+    for criterion in ("mml", "bic", "aic", "icl"):
+        scores = np.where(sound, getattr(sweep.criteria, criterion), np.inf)
+        yield CHOICES, "Beta", sizes[scores.argmin()]
+    for name, model in GAUSSIAN_MIXTURES.items():
+        fits = [model(size, random_state=0).fit(x) for size in sizes]
+        bic, aic = sizes[np.argmin([[fit.bic(x), fit.aic(x)] for fit in fits], axis=0)]
+        yield from ((CHOICES, name, choice) for choice in ("–", bic, aic, "–"))
+
+
+def collect(findings: Iterable[Finding]) -> Results:
+    """Run the fits. One that warns is named, and scored like the others."""
+    results: Results = {}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ConvergenceWarning)
+        for measure, model, value in findings:
+            results.setdefault(measure, {}).setdefault(model, []).append(value)
+            for warning in caught:
+                tqdm.write(f"{model}: {warning.message}")
+            caught.clear()
+    return results
+
+
+def format_tables(results: Mapping[str, Results]) -> list[str]:
+    """Return a Markdown table for each measure, with a row a model and a column a data set."""
+    tables = []
+    for measure, models in next(iter(results.values())).items():
+        rows = []
+        for model in models:
+            values = [found[measure][model] for found in results.values()]
+            if measure == CHOICES:
+                rows.append([model, *(" / ".join(map(str, choices)) for choices in values)])
+            else:
+                rows.append([model, *map(report.spread, values), float(np.mean(values))])
+        header = ["model", *results] + ["mean"] * (measure != CHOICES)
+        tables.append(report.table(measure, header, rows))
+    return tables
+
+
+def draw(results: Mapping[str, Results]) -> Figure:
+    """Plot each model's mean and standard deviation, with a panel a measure."""
+    figure = Figure(figsize=(15, 5), layout="constrained")
+    for axes, measure in zip(
+        figure.subplots(1, 3), (CLUSTERING, LIKELIHOOD, ACCURACY), strict=True
+    ):
+        for place, (name, found) in enumerate(results.items()):
+            models, values = list(found[measure]), np.array(list(found[measure].values()))
+            heights = np.arange(len(models)) + 0.15 * (place - (len(results) - 1) / 2)
+            axes.errorbar(values.mean(1), heights, xerr=values.std(1, ddof=1), fmt="o", label=name)
+        axes.set_yticks(range(len(models)), models)
+        axes.set_title(measure)
+        axes.invert_yaxis()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(results))
+    return figure
+
+
+def compare(name: str, tables: Mapping[str, Table]) -> None:
+    """Run every comparison on every table, and write results/`name`.md and .png."""
+    results = {}
+    for title, table in tables.items():
+        steps = (cluster, score_held_out, classify, choose_sizes)
+        findings = (finding for step in steps for finding in step(table))
+        results[title] = collect(tqdm(findings, desc=title, unit=" scores"))
+    report.write_tables(name, *format_tables(results))
+    report.write_figure(name, draw(results))
