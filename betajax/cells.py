@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from betajax.tracing import AnyArray, may_hold, namespace
+from betajax.tracing import AnyArray, may_hold, namespace, only_if
 
 CLIPPING_ZONE = 1.001e-3
 """A repeated extreme this close to an edge is taken for the user's own clipping."""
@@ -232,9 +232,15 @@ def _find_steps(columns: AnyArray, repeats: AnyArray | None) -> AnyArray:
     is_gap = gaps > 4 * np.finfo(columns.dtype).eps * xp.abs(values[:, 1:])
     distinct = 1 + is_gap.sum(axis=1)
     tied = (distinct >= 3) & (counts.sum(axis=1) >= 2 * distinct)
-    if columns.shape[1] < 3 or not may_hold(tied):
-        return xp.zeros(d, columns.dtype)
+    none = xp.zeros(d, columns.dtype)
+    if columns.shape[1] < 3:
+        return none
+    return only_if(tied.any(), lambda: xp.where(tied, _median_gaps(gaps, is_gap, counts), 0), none)
 
+
+def _median_gaps(gaps: AnyArray, is_gap: AnyArray, counts: AnyArray) -> AnyArray:
+    """Return the weighted median of each row of `gaps`, which lie between sorted values."""
+    xp = namespace(gaps, counts)
     # Each gap weighs as much as the rarer of the two runs of equal values that it parts.
     before = xp.cumsum(counts, axis=1)
     before, after = before[:, :-1], before[:, -1:] - before[:, :-1]
@@ -243,7 +249,7 @@ def _find_steps(columns: AnyArray, repeats: AnyArray | None) -> AnyArray:
     order = xp.argsort(xp.where(is_gap, gaps, xp.inf), axis=1)
     mass = xp.cumsum(xp.take_along_axis(is_gap * xp.minimum(left, right), order, axis=1), axis=1)
     median = xp.take_along_axis(order, xp.argmax(2 * mass >= mass[:, -1:], axis=1)[:, None], axis=1)
-    return xp.where(tied, xp.take_along_axis(gaps, median, axis=1)[:, 0], 0)
+    return xp.take_along_axis(gaps, median, axis=1)[:, 0]
 
 
 def _run_counts(cumulative: AnyArray, is_gap: AnyArray) -> AnyArray:

@@ -8,14 +8,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from betajax.blocks import SINGLE_BLOCK
 from betajax.cells import GOLDEN
 from betajax.chunks import Chunks
 from betajax.families import Beta
 from betajax.families.base import Family, Prior
 from betajax.fitting.climb import Callback
-from betajax.fitting.engine import carry_out
+from betajax.fitting.engine import carry_out, reach_optimum
 from betajax.fitting.job import Job, plan
-from betajax.fitting.result import FitResult, Status
+from betajax.fitting.problem import prepare
+from betajax.fitting.result import FitResult, Status, conclude
 from betajax.mixture import assemble
 from betajax.scoring import LAPLACE_PRIOR, Criteria, score_fit
 from betajax.tracing import is_traced, to_host
@@ -23,6 +25,7 @@ from betajax.validation import Checked, as_prior, check_count, check_key, check_
 
 _CRITERIA = (*Criteria._fields, "cv")
 _FOLDS = 5
+_ROUGH_TOL = 0.3
 
 
 class Selection(NamedTuple):
@@ -51,6 +54,13 @@ class Selection(NamedTuple):
     cv: np.ndarray | None = None
 
 
+class _Candidate(NamedTuple):
+    rank: tuple[float, int]
+    fit: FitResult
+    criteria: Criteria
+    value: float
+
+
 def select(
     key: Array,
     x: ArrayLike,
@@ -66,6 +76,9 @@ def select(
 
     A degenerate fit, whose likelihood means nothing, is chosen only if all of them are. The sweep
     is compiled once, for the largest candidate. It does not work under `jit` or `vmap`.
+
+    On more than 4,096 rows, once a candidate has lost to a smaller one, those larger still get a
+    short search and a tolerance of 0.3 nats. One that wins even so is fitted again in full.
 
     Parameters
     ----------
@@ -110,28 +123,40 @@ def select(
     job = plan(x, slots[0], family=family, **options)
     prior = as_prior(None, shape_prior, job.data.x.dtype)
 
-    fits: list[FitResult] = []
-    scores, values, ranks = [], [], []
-    for size, n_slots in zip(sizes, slots, strict=True):
+    problem = prepare(job)
+    rough = job._replace(
+        thorough=np.False_,
+        rules=job.rules._replace(tol=np.maximum(job.rules.tol, to_host(problem.unit) * _ROUGH_TOL)),
+    )
+
+    def assess(job: Job, size: int, n_slots: int) -> _Candidate:
         check_size(n_slots, job.data.x)
         active = np.arange(n_slots) < size
-        result = carry_out(key, job, active, callback=callback)
-        fits.append(_trim(result, size))
-        scores.append(to_host(score_fit(result.mixture, job.data, job.encoding.traits, prior)[0]))
+        result = conclude(job, *reach_optimum(key, job, problem, active, None, callback))
+        scores = to_host(score_fit(result.mixture, job.data, job.encoding.traits, prior)[0])
         cv = criterion == "cv"
-        values.append(
-            _held_out_loss(key, job, active, prior, callback)
-            if cv
-            else getattr(scores[-1], criterion)
+        value = (
+            _held_out_loss(key, job, active, prior, callback) if cv else getattr(scores, criterion)
         )
         # Among degenerate fits the smallest is the least misleading.
-        usable = int(result.status) != Status.DEGENERATE and np.isfinite(values[-1])
-        ranks.append((values[-1] if usable else np.inf, size))
-        best = ranks.index(min(ranks))
-        if patience is not None and len(ranks) - 1 - best >= patience:
+        usable = int(result.status) != Status.DEGENERATE and np.isfinite(value)
+        return _Candidate((value if usable else np.inf, size), _trim(result, size), scores, value)
+
+    tried: list[_Candidate] = []
+    best = 0
+    for size, n_slots in zip(sizes, slots, strict=True):
+        beaten = any(sizes[best] < other < size for other in sizes[: len(tried)])
+        outsider = beaten and job.data.x.shape[0] > SINGLE_BLOCK
+        candidate = assess(rough if outsider else job, size, n_slots)
+        if outsider and candidate.rank < tried[best].rank:
+            candidate = min(assess(job, size, n_slots), candidate, key=lambda c: c.rank)
+        tried.append(candidate)
+        best = min(range(len(tried)), key=lambda index: tried[index].rank)
+        if patience is not None and len(tried) - 1 - best >= patience:
             break
-    table, losses = Criteria(*np.array(scores).T), np.array(values) if cv else None
-    return Selection(fits[best], sizes[best], sizes[: len(fits)], tuple(fits), table, losses)
+    _, fits, scores, values = zip(*tried, strict=True)
+    table, losses = Criteria(*np.array(scores).T), np.array(values) if criterion == "cv" else None
+    return Selection(fits[best], sizes[best], sizes[: len(fits)], fits, table, losses)
 
 
 def _held_out_loss(

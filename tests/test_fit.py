@@ -116,7 +116,9 @@ def test_labels_do_not_depend_on_the_seed():
         assert bj.responsibilities(mixture, SIX).argmax(axis=1).tolist() == [0, 0, 0, 1, 1, 1]
 
 
-@pytest.mark.parametrize("params", [np.ones((2, 1, 2)), np.full((2, 1, 2), np.nan)])
+@pytest.mark.parametrize(
+    "params", [np.ones((2, 1, 2)), [[[1, 1]], [[1.001, 1]]], np.full((2, 1, 2), np.nan)]
+)
 def test_a_useless_start_is_replaced(params):
     result = bj.fit(KEY, SIX, 2, init=bj.Mixture(bj.Beta(), [0.5, 0.5], params))
     assert result.status == bj.Status.CONVERGED

@@ -208,16 +208,20 @@ def absorb(problem: Problem, run: Run, rules: Rules, stats: Statistics) -> Run:
     )
 
 
-def mark_unsound(problem: Problem, run: Run) -> Run:
-    """Note which components are empty, collapsed, or the same as an earlier one."""
-    spot = run.spot
+def copies(problem: Problem, spot: Spot, within: float) -> Array:
+    """Tell which components have about the same coordinates as an earlier one."""
     free = flatten_components(unconstrain(_mixture(problem, spot.weights, spot.params)).params)
     # Three fixed projections tell components apart without an array of K × K × parameters.
     probes = np.sin(np.arange(1, 4) * np.arange(1, free.shape[1] + 1)[:, None] / GOLDEN)
     marks = jnp.matmul(free, probes.astype(free.dtype), precision="highest")
-    copies = jnp.tril((jnp.abs(marks[:, None] - marks) < 1e-4).all(axis=-1), -1).any(axis=1)
-    faulty = spot.collapsed | copies | ~(spot.counts > _EMPTY) | ~jnp.isfinite(spot.objective)
-    return run._replace(unsound=faulty & (spot.weights != 0))
+    return jnp.tril((jnp.abs(marks[:, None] - marks) < within).all(axis=-1), -1).any(axis=1)
+
+
+def mark_unsound(problem: Problem, run: Run) -> Run:
+    """Note which components are empty, collapsed, or the same as an earlier one."""
+    spot = run.spot
+    faulty = spot.collapsed | copies(problem, spot, 1e-4) | ~(spot.counts > _EMPTY)
+    return run._replace(unsound=(faulty | ~jnp.isfinite(spot.objective)) & (spot.weights != 0))
 
 
 @jax.jit

@@ -1,11 +1,14 @@
 """The order of work in a fit: a warm start or a search, the final climb, and the result."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import sequential_vmap
 
-from betajax.fitting.climb import Callback, Run, begin, climb
+from betajax.fitting.climb import CALM_STEPS, Callback, Run, begin, climb, copies
 from betajax.fitting.implicit import attach_derivatives
 from betajax.fitting.job import Job
 from betajax.fitting.problem import Problem, prepare
@@ -13,6 +16,9 @@ from betajax.fitting.result import FitResult, conclude
 from betajax.fitting.search import outranks, search
 from betajax.mixture import Mixture
 from betajax.tracing import AnyArray, choose, only_if, to_host
+
+_REAL_GAIN = 0.1
+"""A fresh start must gain this many nats to replace a sound warm start."""
 
 
 def reach_optimum(
@@ -34,8 +40,8 @@ def reach_optimum(
     warm = climb(problem, _warm_start(problem, init, job.history), job.rules, callback)
     if job.fixed is not None:
         return warm, np.False_
-    fresh = only_if(to_host(warm.unsound).any(), afresh, warm)
-    renewed = outranks(fresh, warm, np.inf)
+    fresh = only_if(to_host(_in_doubt(problem, init, warm)), afresh, warm)
+    renewed = outranks(fresh, warm, _REAL_GAIN)
     return choose(renewed, fresh, warm), renewed & unlabelled
 
 
@@ -58,10 +64,21 @@ def carry_out_traced(key: Array, job: Job, active: Array, init: Mixture | None) 
         # Invalid data must not hold up the rest of a batch.
         max_iter = jnp.where(job.data.valid.all(), job.rules.max_iter, 0)
         frozen = frozen._replace(rules=frozen.rules._replace(max_iter=max_iter))
-    return attach_derivatives(carry_out(key, frozen, active, init), job)
+    # In lockstep a batch costs its slowest member at every stage. Only an accelerator wins that back.
+    one_by_one = jax.default_backend() == "cpu" and job.placement.mesh is None
+    solve = functools.partial(carry_out, callback=None)
+    result = (sequential_vmap(solve) if one_by_one else solve)(key, frozen, active, init)
+    return attach_derivatives(result, job)
 
 
 @jax.jit
 def _warm_start(problem: Problem, init: Mixture, history: Array) -> Run:
     weights = jnp.maximum(init.weights, np.finfo(init.weights.dtype).tiny ** 0.5)
     return begin(problem, weights, init.params, len(history))
+
+
+@jax.jit
+def _in_doubt(problem: Problem, init: Mixture, warm: Run) -> Array:
+    """Tell whether a warm start began or ended badly. Near-twins may sit on a saddle, not a peak."""
+    twins = copies(problem, warm.spot, 0.1) & (warm.calm >= CALM_STEPS)
+    return (warm.unsound | twins | init.family.collapsed(init.params, init.cells)).any()

@@ -54,6 +54,8 @@ class Job(NamedTuple):
     history: AnyArray
     """A placeholder as long as the history, whose size must be static."""
     placement: Placement
+    thorough: AnyArray = np.True_
+    """False asks for a short search, for a candidate that is unlikely to be chosen."""
 
 
 def plan(

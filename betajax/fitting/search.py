@@ -21,6 +21,8 @@ _SUBSAMPLE_TOL = 0.02
 _TRIAL_ITERATIONS = 300
 _REAL_GAIN = 0.03
 """A trial that gains less has found the same maximum again."""
+_CLEAR_GAIN = 10
+_AFFORDABLE_ROWS = 2**14
 _REFUSALS = 2
 """The search ends after this many proposals in a row that are not worth a climb."""
 _FAILURES_PER_COMPONENT = 2
@@ -99,6 +101,7 @@ def _try_starts(
     best: Run,
     n_init: AnyArray,
     rules: Rules,
+    thorough: AnyArray,
     callback: Callback | None,
 ) -> Progress:
     """Climb from `n_init` fresh starts, then from changes to the best run while they pay."""
@@ -110,6 +113,11 @@ def _try_starts(
     most_swaps = _SWAPS_PER_COMPONENT * n_active * ((n_active > 1) & may_swap)
     rules = rules._replace(max_iter=xp.minimum(rules.max_iter, _TRIAL_ITERATIONS))
 
+    # Small gains on a subsample are noise, and on many rows they are dear, so failures end it sooner.
+    whole = thorough & (evidence == 1)
+    afford = min(1, _AFFORDABLE_ROWS / sketch.weights.size)
+    patience = xp.maximum(whole * afford * _FAILURES_PER_COMPONENT * n_active, 1 + thorough)
+    progress = xp.where(whole, margin, _CLEAR_GAIN * evidence)
     # With about as many parameters as rows, each row holds on to whichever component it started in.
     per_component = best.step.size // len(active)
     crowded = len(active) > 1 and per_component > 32 and 2 * best.step.size > sketch.weights.size
@@ -118,9 +126,7 @@ def _try_starts(
     proposals = [_fresh, _swapped if may_swap else _fresh] + [_shaken] * crowded
 
     def next_kind(state: Progress) -> AnyArray:
-        hopeful = (state.refusals < _REFUSALS) & (
-            state.failures < _FAILURES_PER_COMPONENT * n_active
-        )
+        hopeful = (state.refusals < _REFUSALS) & (state.failures < patience)
         swap = hopeful & (state.trial < n_init + most_swaps)
         shake = (state.shakes < most_shakes) & (state.trial < n_init + most_swaps + 4 * most_shakes)
         return xp.where(
@@ -143,7 +149,11 @@ def _try_starts(
         return Progress(
             choose(gained | ((kind == _FRESH) & (state.trial == 0)), run, state.best),
             state.trial + 1,
-            xp.where(gained & swapped, 0, state.failures + (swapped & ~refused)),
+            xp.where(
+                swapped & outranks(run, state.best, progress),
+                0,
+                state.failures + (swapped & ~refused),
+            ),
             xp.where(refused, state.refusals + 1, state.refusals * ~swapped),
             xp.where(gained, 0, state.shakes + (kind == _SHAKE)),
         )
@@ -170,9 +180,9 @@ def search(
         n_init = xp.where(active.sum() > 1, job.n_init, 1)
         if earlier is not None:
             best, n_init = climb(stage, earlier, rules, callback), 0 * n_init
-        state = _try_starts(stage, sketch, best, n_init, rules, callback)
+        state = _try_starts(stage, sketch, best, n_init, rules, job.thorough, callback)
         best = _resume(state.best, rules) if summary is None else hand_over(state.best)
-        return best, state.failures > 0
+        return best, (state.failures > 0) & job.thorough
 
     first, *larger = subsample_sizes(problem, job.data, len(active))
     found, in_doubt = on_summary(first, None)

@@ -43,7 +43,7 @@ def summarise(
     if size is None:
         if n <= _UNBINNED_ROWS or not _can_bin(problem):
             return None, evidence
-        return _bin(problem, 1024 if n <= 2**17 else 2048), evidence
+        return _bin(problem, 512 if n <= 2**11 else 1024 if n <= 2**17 else 2048), evidence
 
     data = data._replace(weights=data.weights / problem.unit, valid=None)
     if size < n:
