@@ -1,0 +1,25 @@
+"""Run the four applications and the synthetic study.
+
+Run as `python -m experiments [data folder]`. Tables and figures go to results/.
+"""
+
+from pathlib import Path
+
+from experiments import credit, medical, report, segmentation, sentiment, synthetic
+
+
+def main(data: Path | None = None) -> None:
+    """Run every experiment whose data is there, and then say which data was missing."""
+    synthetic.main()
+    missing = []
+    for experiment in (medical, credit, segmentation, sentiment):
+        try:
+            experiment.main(data)
+        except report.MissingDataError as error:
+            missing.append(f"Skipped {experiment.__name__}: {error}")
+    if missing:
+        raise report.MissingDataError("\n".join(missing))
+
+
+if __name__ == "__main__":
+    report.run(main, __doc__)
