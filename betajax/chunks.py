@@ -42,7 +42,7 @@ class Chunks:
     def read(
         self, family: Family, bounds: Any, like: Any = None
     ) -> Iterator[tuple[np.ndarray, Checked]]:
-        """Yield pieces of bounded size, as recorded and as checked, with the columns and dtype of `like`."""
+        """Yield bounded pieces, as recorded and as checked, of the width and dtype of `like`."""
         seen = 0
         for chunk in self.source() if callable(self.source) else self.source:
             x, weights = chunk if isinstance(chunk, tuple) else (chunk, None)
@@ -137,7 +137,7 @@ def survey(chunks: Chunks, family: Family, bounds: Any, seed: np.ndarray) -> Sur
 def _extremes(
     x: np.ndarray, single: np.ndarray | None = None, used: np.ndarray | None = None
 ) -> np.ndarray:
-    """Return each column's least value, a copy if it repeats and the next value; then the greatest's."""
+    """Return, at both ends of each column, the extreme, a copy if it repeats, and the next."""
     repeats = np.ones(len(x)) if single is None else 2.0 - single[used]
     low, high = np.fmin.reduce(x, initial=np.inf), np.fmax.reduce(x, initial=-np.inf)
     inner = np.where((x > low) & (x < high), x, np.nan)
@@ -145,4 +145,5 @@ def _extremes(
     for extreme, nearest in [(low, np.fmin), (np.where(high > low, high, np.nan), np.fmax)]:
         again = np.tensordot(repeats, x == extreme, 1) >= 2
         rows += [extreme, np.where(again, extreme, np.nan), nearest.reduce(inner, initial=np.nan)]
-    return np.where(np.isfinite(rows), rows, np.nan).astype(x.dtype)
+    table = np.array(rows)
+    return np.where(np.isfinite(table), table, np.nan).astype(x.dtype)

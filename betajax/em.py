@@ -9,7 +9,7 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from numpy.typing import ArrayLike
 
 from betajax.blocks import split_rows, sum_blocks
 from betajax.cells import Encoding, Traits

@@ -45,8 +45,8 @@ def score(like: Mixture, point: Array, data: Checked, traits: Traits, prior: Pri
 def movable(mixture: Mixture, fixed: Array | None = None) -> Array:
     """Tell which coordinates the fit chose freely, as one vector.
 
-    The others belong to constant columns or fixed components, or sit at a limit. The largest weight's
-    logit is held too, since adding a constant to all logits changes nothing.
+    The others belong to constant columns or fixed components, or sit at a limit. The largest
+    weight's logit is held too, since adding a constant to all logits changes nothing.
     """
     free = unconstrain(mixture)
     logits = (jnp.arange(mixture.n_components) != mixture.weights.argmax()) & (mixture.weights > 0)

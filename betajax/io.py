@@ -1,5 +1,6 @@
 """Mixtures as versioned JSON files."""
 
+import dataclasses
 import inspect
 import json
 import os
@@ -41,12 +42,14 @@ def save(path: str | os.PathLike[str], mixture: Mixture) -> None:
     if is_traced(mixture):
         raise TypeError("save needs concrete values. Call it outside jit, vmap and grad.")
     name = type(mixture.family).__name__
-    if _built_in_families().get(name) != mixture.family:
+    if _built_in_families().get(name) is not type(mixture.family):
         raise ValueError(
             f"Only the built-in families can be saved, and {mixture.family} is not one of them. "
             "Pickle the mixture, or save its weights, params and cells yourself."
         )
     document = {"format": FORMAT, "version": VERSION, "family": name}
+    if settings := dataclasses.asdict(mixture.family):
+        document["settings"] = {field: float(value) for field, value in settings.items()}
     document |= {part: _encode(getattr(mixture, part)) for part in ("weights", "params", "cells")}
     try:
         _decode_mixture(document)
@@ -96,10 +99,10 @@ def load(path: str | os.PathLike[str]) -> Mixture:
         raise ValueError(f"{path} is malformed: {error}") from None
 
 
-def _built_in_families() -> dict[str, Family]:
+def _built_in_families() -> dict[str, type[Family]]:
     exported = {name: getattr(families, name) for name in families.__all__}
     return {
-        name: kind()
+        name: kind
         for name, kind in exported.items()
         if inspect.isclass(kind) and issubclass(kind, Family) and not inspect.isabstract(kind)
     }
@@ -118,7 +121,10 @@ def _decode_mixture(document: dict[str, Any]) -> Mixture:
         raise ValueError(
             f"family is {name!r}, but this version of betajax knows only {', '.join(known)}."
         )
-    family = known[name]
+    try:
+        family = known[name](**document.get("settings", {}))
+    except TypeError:
+        raise ValueError(f"settings {document['settings']!r} do not suit {name}.") from None
     weights = _decode("weights", document.get("weights"))
     params = _decode("params", document.get("params"), getattr(family, "Params", None))
     cells = _decode("cells", document.get("cells"), Cells)

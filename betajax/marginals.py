@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from numpy.typing import ArrayLike
 
 from betajax.families.beta_margins import beta_crossing_logits, beta_quantile_logit, beta_tail
 from betajax.families.continuous import refuse_total_count

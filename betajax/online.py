@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from numpy.typing import ArrayLike
 
 from betajax.cells import Traits
 from betajax.em import Statistics, expect_rows, maximise

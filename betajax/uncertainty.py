@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
-from jax.typing import ArrayLike
+from numpy.typing import ArrayLike
 
 from betajax.cells import Traits
 from betajax.coordinates import constrain, unconstrain

@@ -77,6 +77,8 @@ def as_floats(values: Any, dtype: Any = None, *, keep_spread: bool = False) -> A
         values = values.astype(np.result_type(values, np.float32)).filled(np.nan)
     stays = is_traced(values) or (keep_spread and is_spread(values))
     array = jnp.asarray(values) if stays else np.asarray(values)
+    if array.dtype == object and hasattr(values, "astype"):
+        array = np.asarray(values.astype(float))  # A frame knows how to turn its own gaps into NaN.
     if array.dtype.kind == "c":
         raise ValueError("Complex data not supported.")
     return array.astype(dtype or _float_dtype(array.dtype), copy=False)

@@ -66,7 +66,8 @@ def fits() -> None:
             ours = ours or seconds
             label = f"{len(x):,} × {x.shape[1]}, K = {k}" * (seconds == ours)
             print(
-                f"| {label} | {name} | {1e3 * seconds:,.1f} | {seconds / ours:.1f} | {likelihood:,.1f} | {peak_megabytes(work):.0f} |",
+                f"| {label} | {name} | {1e3 * seconds:,.1f} | {seconds / ours:.1f} "
+                f"| {likelihood:,.1f} | {peak_megabytes(work):.0f} |",
                 flush=True,
             )
 
@@ -118,7 +119,8 @@ def cold() -> None:
         "import jax, numpy, betajax as bj; x = numpy.random.default_rng(0).beta(2, 3, (1000, 2))"
     )
     print(
-        f"| new process | seconds | × the imports |\n|---|---|---|\n| `import jax, sklearn.mixture` | {baseline:.2f} | 1.0 |"
+        f"| new process | seconds | × the imports |\n|---|---|---|\n"
+        f"| `import jax, sklearn.mixture` | {baseline:.2f} | 1.0 |"
     )
     for call in "bj.fit(jax.random.key(0), x, 3)", "bj.BetaMixture(3).fit(x)":
         seconds = process_time(f"{setup}; jax.block_until_ready({call})", repeats=2)

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 import matplotlib.pyplot as plt
@@ -34,10 +35,11 @@ def batch() -> None:
     ]
     theirs = time.perf_counter() - start
     print(
-        f"| 1,000 fits | seconds | ratio | fits with a lower likelihood |\n|---|---|---|---|\n| nongaussian-mixtures, loop | {theirs:.2f} | 1.0 | |"
+        f"| 1,000 fits | seconds | ratio | fits with a lower likelihood |\n|---|---|---|---|\n"
+        f"| nongaussian-mixtures, loop | {theirs:.2f} | 1.0 | |"
     )
     fit = functools.partial(bj.fit, jax.random.key(0), n_components=3)
-    ways = {
+    ways: dict[str, Any] = {
         "`vmap(fit)`": jax.jit(jax.vmap(lambda v: fit(v).log_likelihood)),
         "`vmap(fit)`, `clean=True`": jax.jit(jax.vmap(lambda v: fit(v, clean=True).log_likelihood)),
         "`bj.fit`, loop": lambda x: [fit(v).log_likelihood for v in x],
@@ -111,7 +113,8 @@ def stream() -> None:
         start = time.perf_counter()
         result = bj.fit(jax.random.key(0), x, 3, callback=note_memory)
         print(
-            f"{result}\n{time.perf_counter() - start:.0f} s; the process held {max(private) / 1e6:.0f} MB beyond the file"
+            f"{result}\n{time.perf_counter() - start:.0f} s; "
+            f"the process held {max(private) / 1e6:.0f} MB beyond the file"
         )
 
 

@@ -46,7 +46,7 @@ def agreement(diagnosis: np.ndarray, labels: np.ndarray) -> str:
 
 
 def main() -> None:
-    """Print each family's criteria, then every model's agreement with the diagnosis and its time."""
+    """Print each family's criteria, then each model's agreement with the diagnosis and time."""
     table, diagnosis = load_breast_cancer(return_X_y=True)
     x = MinMaxScaler(clip=True).fit_transform(table)
     print(f"Wisconsin diagnostic breast cancer: {len(x)} tumours, {x.shape[1]} measurements")

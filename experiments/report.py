@@ -16,7 +16,7 @@ SOURCES = {
     "credit": f"Credit Approval, Statlog Australian Credit and Statlog German Credit in {_UCI}",
     "medical": f"Breast Cancer Wisconsin (original), Statlog Heart and Haberman in {_UCI}",
     "general": _UCI,
-    "counts": "the R package DirichletMultinomial (Twins.csv, after Holmes, Harris and Quince, 2012)",
+    "counts": "the R package DirichletMultinomial (after Holmes, Harris and Quince, 2012)",
     "sentiment": f"Sentiment Labelled Sentences (Kotzias et al., 2015) in {_UCI}",
     "images": (
         "the validation split of BSDS500 (Arbeláez, Maire, Fowlkes and Malik, 2011), "

@@ -15,7 +15,8 @@ import psutil
 
 def best_time(work: Callable[[], Any], repeats: int = 5, budget: float = 2.0) -> tuple[float, Any]:
     """Return the least of a few warm timings, in seconds, and the result."""
-    result, times = jax.block_until_ready(work()), []
+    result = jax.block_until_ready(work())
+    times: list[float] = []
     while len(times) < repeats and sum(times) < budget:
         start = time.perf_counter()
         jax.block_until_ready(work())

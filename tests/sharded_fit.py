@@ -1,4 +1,4 @@
-"""One of the two processes of the distributed test. It prints the log-likelihood of a sharded fit."""
+"""One of the two processes of the distributed test. It prints a sharded fit's likelihood."""
 
 import sys
 

@@ -189,3 +189,12 @@ def test_permissions_and_links_are_kept(path):
     assert link.is_symlink()
     assert load(path).family == Dirichlet()
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
+
+
+def test_a_family_keeps_its_settings(tmp_path):
+    family = bj.CopulaBeta(shrinkage=2.0)
+    mixture = bj.Mixture(family, [1.0], family.Params([[[2, 5], [4, 4]]], [[[1, 0.3], [0.3, 1]]]))
+    bj.save(tmp_path / "copula.json", mixture)
+    loaded = bj.load(tmp_path / "copula.json")
+    assert loaded.family == family
+    np.testing.assert_array_equal(loaded.params.correlation, mixture.params.correlation)

@@ -1,4 +1,4 @@
-"""scikit-learn's own checks. Their data is mapped into each family's support, and none is skipped."""
+"""scikit-learn's own checks, with their data mapped into each family's support."""
 
 import numpy as np
 import pytest

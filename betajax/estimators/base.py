@@ -1,4 +1,4 @@
-"""What all the mixture estimators share. It checks frames and keeps results; it has no mathematics."""
+"""What all the mixture estimators share: it reads frames and keeps results."""
 
 import contextlib
 import copy
@@ -85,6 +85,7 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
     """
 
     family: ClassVar[Family]
+    _running: Any
 
     def __init__(
         self,

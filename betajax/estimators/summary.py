@@ -56,5 +56,5 @@ def summarise(model: Any, criteria: Criteria | None, errors: StandardErrors | No
     return Summary("\n".join(lines))
 
 
-def _number(values: np.ndarray, errors: np.ndarray | None, index: Any) -> str:
+def _number(values: np.ndarray, errors: Any, index: Any) -> str:
     return f"{values[index]:.4g}" + ("" if errors is None else f" ± {errors[index]:.2g}")

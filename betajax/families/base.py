@@ -141,7 +141,7 @@ class Family(abc.ABC):
         """Return coordinates, (D, B), in which similar rows are near each other."""
 
     def lies_on_a_line(self, cells: Cells) -> bool:
-        """Tell whether rows of nearly the same `position` may be replaced by their mean features."""
+        """Tell whether rows of nearly one `position` may be replaced by their mean features."""
         return False
 
     def position(self, features: PyTree, encoding: Encoding) -> Array:
@@ -175,7 +175,7 @@ class Family(abc.ABC):
         return self.means(params)
 
     def advice(self, params: PyTree, cells: Cells) -> str:
-        """Return a warning if concrete fitted parameters show that another family suits the data."""
+        """Return a warning if a fit shows that another family suits the data."""
         return ""
 
     def describe_constants(self, params: PyTree, cells: Cells) -> PyTree:

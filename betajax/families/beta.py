@@ -84,7 +84,7 @@ class Beta(ContinuousFamily):
         """Point fractions k/n with small, varying n to their own model."""
         # Such a column has piles at both edges, whose cells are wider than its typical step.
         piles = (cells.reach > 0.75 * cells.step[:, None]) & (cells.reach < 0.13)
-        fractions = piles.all(axis=1) & (cells.reach.min(axis=1) > 0.005) & (cells.step > 0)
+        fractions = piles.all(axis=1) & (cells.reach.min(axis=1) > 1e-4) & (cells.step > 0)
         found = np.argwhere(fractions & (params.max(axis=-1) < 0.25))
         if len(found) == 0:
             return ""

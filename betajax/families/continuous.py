@@ -66,7 +66,7 @@ class ContinuousFamily(GroupedFamily):
 
     @abc.abstractmethod
     def edge_cells(self, shapes: Array, cells: Cells) -> tuple[Array, Array]:
-        """Return pairs (a, b), (K, E, 2), and widths c, (E,), of the integrals B_c(a, b) at edges."""
+        """Return the pairs (a, b), (K, E, 2), and widths c, (E,), of the edge terms B_c(a, b)."""
 
     @abc.abstractmethod
     def shares(self, parts: Array, edges: Array | None) -> Array:
@@ -122,8 +122,8 @@ class ContinuousFamily(GroupedFamily):
         extremes = np.array([x.min(), x.max()])
         gaps = bool(np.isnan(extremes).any())
         # Two scalars rule edges out far more quickly than a look at every value.
-        edges = gaps or np.any(at_edges(np.tile(extremes, (x.shape[1], 1)), cells))
-        edges = edges and any(side.any() for side in at_edges(x.T, cells))
+        suspect = gaps or np.any(at_edges(np.tile(extremes, (x.shape[1], 1)), cells))
+        edges = suspect and any(side.any() for side in at_edges(x.T, cells))
         return Traits(edges=bool(edges), gaps=gaps, ties=may_hold(cells.step > 0))
 
     def features(self, x: Array, encoding: Encoding) -> tuple[Array, Array]:

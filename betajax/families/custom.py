@@ -29,8 +29,8 @@ class CustomFamily(Family):
 
     Define `log_density`, `guess`, `unconstrain` and `constrain`, each for one component. The M-step
     is a natural-gradient step, passed through `optimizer`; a step that lowers the likelihood is
-    shortened. The first leaf of a component's `params` must have the d columns on its first axis, or
-    else override `n_columns`. Define `means` and `sample` too if you want them.
+    shortened. The first leaf of a component's `params` must have the d columns on its first axis,
+    or else override `n_columns`. Define `means` and `sample` too if you want them.
     """
 
     exact_m_step = False
@@ -64,7 +64,7 @@ class CustomFamily(Family):
         return x, jnp.full(len(x), -jnp.log(encoding.cells.span).sum())
 
     def natural(self, params: PyTree, cells: Cells) -> Scores:
-        """Return the unconstrained parameters: the expected log-likelihood is taken as its tangent."""
+        """Return the unconstrained parameters, in which the tangent is linear."""
         free = jax.vmap(self.unconstrain)(params)
         flat = flatten_components(free)
         return Scores(free, jnp.zeros((*flat.shape, flat.shape[1]), flat.dtype))

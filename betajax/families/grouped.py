@@ -106,7 +106,7 @@ class GroupedFamily(Family):
     def information(
         self, shapes: Array, counts: Array, curvature: PyTree, ridge: Array
     ) -> Information:
-        """Return each group's Fisher information, with `ridge`, (K, G, P), added to its diagonal."""
+        """Return each group's Fisher information, plus `ridge`, (K, G, P), on its diagonal."""
 
     def statement_cost(
         self, shapes: Array, counts: Array, curvature: PyTree, log_lattice: Array

@@ -99,7 +99,7 @@ def begin(problem: Problem, weights: Array, params: PyTree, history_size: int) -
 
 
 def hand_over(run: Run, growth: float = 1) -> Run:
-    """Move a run to more data, of `growth` times the weight. It keeps the curvature it has learnt."""
+    """Move a run to more data, of `growth` times the weight, with the curvature it has learnt."""
     dtype = run.stride.dtype
     calm = to_host(run.calm)
     unseen = run.spot._replace(objective=np.array(-np.inf, dtype))
@@ -126,7 +126,7 @@ def next_mixture(problem: Problem, run: Run) -> tuple[Mixture, Unconstrained]:
 def _survey(
     problem: Problem, mixture: Mixture, free: Unconstrained, stats: Statistics
 ) -> tuple[Spot, Array, Array]:
-    """Digest one pass. Also return the rounding noise of the objective and of the remaining gain."""
+    """Digest one pass. Also return the rounding noise in the objective and in the gain left."""
     family, cells = problem.family, problem.encoding.cells
     point = _flatten(mixture)
     em_step = _flatten(maximise(mixture, stats, problem.prior, problem.fixed)) - point

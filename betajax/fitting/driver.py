@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from numpy.typing import ArrayLike
 
 from betajax.cells import Cells
 from betajax.chunks import Chunks, as_chunks
@@ -47,8 +47,8 @@ def fit(
     """Fit a mixture by maximum likelihood.
 
     Starts are tried on a summary of the data and improved by split-and-merge moves; the best is
-    then finished on all of it. Exact zeros and ones, rounding and gaps need no option. It works under
-    `jit` and `vmap`, and is differentiable in `x`, `sample_weight` and the priors.
+    then finished on all of it. Exact zeros and ones, rounding and gaps need no option. It works
+    under `jit` and `vmap`, and is differentiable in `x`, `sample_weight` and the priors.
 
     Parameters
     ----------

@@ -64,7 +64,7 @@ def carry_out_traced(key: Array, job: Job, active: Array, init: Mixture | None) 
         # Invalid data must not hold up the rest of a batch.
         max_iter = jnp.where(job.data.valid.all(), job.rules.max_iter, 0)
         frozen = frozen._replace(rules=frozen.rules._replace(max_iter=max_iter))
-    # In lockstep a batch costs its slowest member at every stage. Only an accelerator wins that back.
+    # In lockstep a batch costs its slowest member at every stage, which a CPU cannot win back.
     one_by_one = jax.default_backend() == "cpu" and job.placement.mesh is None
     solve = functools.partial(carry_out, callback=None)
     result = (sequential_vmap(solve) if one_by_one else solve)(key, frozen, active, init)
@@ -79,6 +79,6 @@ def _warm_start(problem: Problem, init: Mixture, history: Array) -> Run:
 
 @jax.jit
 def _in_doubt(problem: Problem, init: Mixture, warm: Run) -> Array:
-    """Tell whether a warm start began or ended badly. Near-twins may sit on a saddle, not a peak."""
+    """Tell whether a warm start began or ended badly. Near-twins may sit on a saddle."""
     twins = copies(problem, warm.spot, 0.1) & (warm.calm >= CALM_STEPS)
     return (warm.unsound | twins | init.family.collapsed(init.params, init.cells)).any()

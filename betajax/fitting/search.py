@@ -67,7 +67,8 @@ _fresh_start = jax.jit(fresh_start)
 
 @jax.jit
 def _fresh(summary: Problem, sketch: Sketch, state: Progress) -> Run:
-    return begin(summary, *_fresh_start(summary, sketch, state.trial), len(state.best.history))
+    weights, params = _fresh_start(summary, sketch, state.trial)
+    return begin(summary, weights, params, len(state.best.history))
 
 
 @jax.jit
@@ -113,7 +114,7 @@ def _try_starts(
     most_swaps = _SWAPS_PER_COMPONENT * n_active * ((n_active > 1) & may_swap)
     rules = rules._replace(max_iter=xp.minimum(rules.max_iter, _TRIAL_ITERATIONS))
 
-    # Small gains on a subsample are noise, and on many rows they are dear, so failures end it sooner.
+    # Small gains are noise on a subsample and dear on many rows, so those searches end sooner.
     whole = thorough & (evidence == 1)
     afford = min(1, _AFFORDABLE_ROWS / sketch.weights.size)
     patience = xp.maximum(whole * afford * _FAILURES_PER_COMPONENT * n_active, 1 + thorough)

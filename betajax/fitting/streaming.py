@@ -1,4 +1,4 @@
-"""A fit over chunks: search on a sample in memory, then finish with exact passes over the source."""
+"""A fit over chunks: a search on a sample in memory, then exact passes over the source."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,9 +21,9 @@ from betajax.mixture import Mixture, cast, sum_log_probs
 from betajax.tracing import PyTree, is_traced, to_host
 from betajax.validation import as_resolution, new_cells
 
-_next_mixture, _absorb, _mark_unsound = map(
-    jax.jit, (climb.next_mixture, climb.absorb, climb.mark_unsound)
-)
+_next_mixture = jax.jit(climb.next_mixture)
+_absorb = jax.jit(climb.absorb)
+_mark_unsound = jax.jit(climb.mark_unsound)
 
 
 def fit_chunks(

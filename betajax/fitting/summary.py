@@ -20,7 +20,7 @@ def _can_bin(problem: Problem) -> bool:
 
 
 def subsample_sizes(problem: Problem, data: Checked, n_slots: int) -> list[int | None]:
-    """Return the rows of a first subsample and perhaps of a larger one, or None for no subsample."""
+    """Return the sizes of a first subsample and perhaps a larger one, or None for none."""
     n = data.x.shape[0]
     whole = n <= SINGLE_BLOCK and problem.placement.mesh is None
     if whole or isinstance(data.x, SparseRows) or (n > _UNBINNED_ROWS and _can_bin(problem)):

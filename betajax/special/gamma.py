@@ -56,9 +56,6 @@ def stirling_remainder(a: Array) -> Array:
     return inverse * polynomial(_SERIES, inverse * inverse) - jnp.where(small, recurrence, 0)
 
 
-stirling_remainder.defjvps(lambda tangent, _, a: tangent * stirling_slope(a))
-
-
 @jax.jit
 def stirling_slope(a: Array) -> Array:
     """Return the derivative of `stirling_remainder`: ψ(a) − log a + 1/2a."""
@@ -70,6 +67,9 @@ def stirling_slope(a: Array) -> Array:
     recurrence = harmonic + 0.5 * inverse + jnp.log(low * inverse)
     square = inverse * inverse
     return square * polynomial(_SLOPE_SERIES, square) - jnp.where(small, recurrence, 0)
+
+
+stirling_remainder.defjvps(lambda tangent, _, a: tangent * stirling_slope(a))
 
 
 @jax.custom_jvp
