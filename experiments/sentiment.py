@@ -125,21 +125,25 @@ def describe(
     }
 
 
+def score_fold(corpus: Corpus, fold: int) -> list[list[float]]:
+    """Return the accuracy of each method at each of its settings."""
+    sentences, labels = corpus
+    folds = StratifiedKFold(N_FOLDS, shuffle=True, random_state=0)
+    train, test = list(folds.split(sentences, labels))[fold]
+    features = describe(sentences[train], labels[train], sentences[test])
+
+    def accuracy(method: Method, setting: float) -> float:
+        seen, unseen = features[method.features]
+        return method.build(setting).fit(seen, labels[train]).score(unseen, labels[test])
+
+    return [[accuracy(method, setting) for setting in method.settings] for method in METHODS]
+
+
 def cross_validate(corpora: list[Corpus]) -> list[np.ndarray]:
     """Return each method's accuracies, (corpora, folds, settings)."""
-    accuracies = [np.empty((len(corpora), N_FOLDS, len(method.settings))) for method in METHODS]
-    folds = StratifiedKFold(N_FOLDS, shuffle=True, random_state=0)
-    for c, f in tqdm(list(np.ndindex(len(corpora), N_FOLDS)), desc="Classifying"):
-        sentences, labels = corpora[c]
-        train, test = list(folds.split(sentences, labels))[f]
-        features = describe(sentences[train], labels[train], sentences[test])
-        for method, table in zip(METHODS, accuracies, strict=True):
-            seen, unseen = features[method.features]
-            table[c, f] = [
-                method.build(setting).fit(seen, labels[train]).score(unseen, labels[test])
-                for setting in method.settings
-            ]
-    return accuracies
+    jobs = [(corpus, fold) for corpus in corpora for fold in range(N_FOLDS)]
+    by_fold = [score_fold(*job) for job in tqdm(jobs, desc="Classifying")]
+    return [np.reshape(rows, (len(corpora), N_FOLDS, -1)) for rows in zip(*by_fold, strict=True)]
 
 
 def tuned_elsewhere(accuracies: np.ndarray) -> np.ndarray:

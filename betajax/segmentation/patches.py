@@ -20,6 +20,8 @@ _XYZ = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.
 _XYZ /= _XYZ.sum(axis=1, keepdims=True)
 _MARGIN = 4 * FEATURE_STEP
 _CONTRAST_CAP = 2.5
+_EVEN_RATIO = 2.75
+"""White noise puts the deciles of contrast 1.95 times apart, and a few edges somewhat more."""
 
 
 def patch_features(
@@ -36,6 +38,7 @@ def patch_features(
         Grey or sRGB values: integers or finite floats, on any scale.
     texture : bool, default True
         Include the local contrast: the spread of lightness over 3 × 3 patches, edges aside.
+        It is constant, and so takes no part in a fit, if the whole image is about equally rough.
     max_patches : int, default 16,384
         Patches are the smallest squares of which there are at most this many.
 
@@ -159,7 +162,10 @@ def _contrast(lightness: np.ndarray) -> np.ndarray:
     """Return the local contrast, in [0, 1]."""
     spread = 2 * _neighbourhoods(lightness).std(axis=-1)
     # An edge has a calm patch beside it, and a texture has none. Uncapped, edges become a segment.
-    return np.minimum(spread, _CONTRAST_CAP * _neighbourhoods(spread).min(axis=-1))
+    contrast = np.minimum(spread, _CONTRAST_CAP * _neighbourhoods(spread).min(axis=-1))
+    # Even noise, or none, is no texture, and a fit would divide the image by its chance variation.
+    calm, busy = np.quantile(contrast, [0.1, 0.9])
+    return contrast if busy > _EVEN_RATIO * calm + FEATURE_STEP else np.zeros_like(contrast)
 
 
 def _unit_lab(rgb: np.ndarray) -> np.ndarray:
