@@ -23,6 +23,7 @@ from betajax.mixture import Mixture, assemble, log_weights
 from betajax.simplex import normalise
 from betajax.special import betaincinv
 from betajax.special.arguments import Numbers
+from betajax.special.gamma import log_rising
 from betajax.tracing import AnyArray, is_traced, namespace
 from betajax.validation import as_floats, check_count
 
@@ -469,16 +470,16 @@ def _draw(key: Array, shapes: Array, n: int) -> Array:
 
 
 @functools.partial(jnp.vectorize, signature="(k),(),(k)->()")
-def _log_sequence(alpha: Array, total: Array, counts: Array) -> Array:
-    """Return the log-probability of one sequence of outcomes with these counts, if total = Σα."""
+def _log_marginal(alpha: Array, total: Array, counts: Array) -> Array:
+    """Return the log-probability of the counts under a Dirichlet prior, if total = Σα."""
     table = Table(counts[None, :, None], counts.sum()[None, None])
     terms = Terms(alpha[None, None], total[None, None])
     return DirichletMultinomial().log_densities(terms, table)[0, 0]
 
 
 def _log_coefficient(counts: Array) -> Array:
-    ones = jnp.ones_like(counts)
-    return -_log_sequence(ones, ones[..., 0], counts)
+    one = jnp.ones((), counts.dtype)
+    return log_rising(one, counts.sum(axis=-1)) - log_rising(one, counts).sum(axis=-1)
 
 
 @jax.jit
@@ -490,7 +491,7 @@ def _multinomial_log_prob(p: Array, counts: Array) -> Array:
 @jax.jit
 def _log_evidence(alpha: Array, counts: Array) -> Array:
     alpha = alpha * jnp.ones(counts.shape[-1], alpha.dtype)
-    return _log_coefficient(counts) + _log_sequence(alpha, alpha.sum(axis=-1), counts)
+    return _log_marginal(alpha, alpha.sum(axis=-1), counts)
 
 
 def _shapes(mixture: Mixture) -> Array:
@@ -507,9 +508,9 @@ def _rebuild(mixture: Mixture, weights: Array, shapes: Array) -> Mixture:
 
 
 def _log_joint(mixture: Mixture, counts: Array) -> Array:
-    """Return the log of each weight times its evidence, (..., K), without the coefficient."""
+    """Return the log of each weight times its evidence, (..., K)."""
     shapes = _shapes(mixture)
-    evidence = _log_sequence(shapes, shapes.sum(axis=-1), counts[..., None, :])
+    evidence = _log_marginal(shapes, shapes.sum(axis=-1), counts[..., None, :])
     return log_weights(mixture.weights.astype(shapes.dtype)) + evidence
 
 
@@ -521,7 +522,7 @@ def _update_mixture(mixture: Mixture, counts: Array) -> Mixture:
 
 @jax.jit
 def _log_predictive(mixture: Mixture, counts: Array) -> Array:
-    return _log_coefficient(counts) + jax.nn.logsumexp(_log_joint(mixture, counts), axis=-1)
+    return jax.nn.logsumexp(_log_joint(mixture, counts), axis=-1)
 
 
 @jax.jit

@@ -129,8 +129,6 @@ def _decode_mixture(document: dict[str, Any]) -> Mixture:
     params = _decode("params", document.get("params"), getattr(family, "Params", None))
     cells = _decode("cells", document.get("cells"), Cells)
     plain = Mixture(family, weights, params).cells
-    if not (weights > 0).any(axis=-1).all():
-        raise ValueError("no weight is positive.")
     for field, found, expected in zip(Cells._fields, cells, plain, strict=True):
         if found.shape != expected.shape:
             raise ValueError(f"cells.{field} has shape {found.shape}, not {expected.shape}.")

@@ -82,8 +82,10 @@ class Mixture:
                 f"weights has shape {weights.shape} and params {first.shape}; "
                 "give one weight a component."
             )
-        if not is_traced(weights) and ((np.asarray(weights) < 0).any() or not np.any(weights)):
-            raise ValueError(f"weights must not be negative, nor all be zero; got {weights}.")
+        if not is_traced(weights) and (np.asarray(weights) < 0).any():
+            raise ValueError(f"weights must not be negative; got {weights}.")
+        if not is_traced(weights) and not np.asarray(weights).any(axis=-1).all():
+            raise ValueError("In this mixture no weight is positive.")
         if cells is None:
             cells = plain_cells((*batch, n_columns), first.dtype, bounds)
         elif bounds is not None:

@@ -2,14 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
 from betajax.cells import Traits
 from betajax.em import Statistics, expect_rows, maximise
 from betajax.families.base import Prior
-from betajax.mixture import Mixture, assemble, take_in
-from betajax.tracing import choose
+from betajax.mixture import Mixture, take_in
+from betajax.tracing import choose, is_traced
 from betajax.validation import Checked, as_prior
 
 
@@ -25,15 +26,16 @@ def online_step(
 ) -> tuple[Mixture, Statistics]:
     """Blend a batch into the running statistics, and take an M-step on them.
 
-    The batch gets the share (its weight / all weight so far)^`decay`. Columns that were constant
-    when `mixture` was fitted take part again. Under a trace, an invalid batch is skipped.
+    The batch gets the share (its weight / all weight so far)^`decay`. Under a trace, an invalid
+    batch is skipped. A column that was left out as constant stays out; an eager call refuses a
+    batch in which it varies.
 
     Parameters
     ----------
     mixture : Mixture
-        For the first batch, usually a fit to that batch.
+        At first, usually a fit to an earlier batch.
     running : Statistics or None
-        What the previous step returned; None at first.
+        What the previous step returned. At first, the fit's `statistics`, or None.
     x : array_like, shape (N, d) or (N,)
     sample_weight : array_like, shape (N,), optional
     decay : float in (0.5, 1], default 0.6
@@ -47,6 +49,13 @@ def online_step(
     running : Statistics
     """
     mixture, data, traits = take_in(mixture, x, sample_weight, ties=True, pad=True)
+    if not is_traced(data, mixture) and not mixture.cells.varies.all():
+        now = mixture.family.find_cells(data.x, data.weights, mixture.cells, mixture.cells.step)
+        if len(woken := np.flatnonzero(now.varies & ~mixture.cells.varies)):
+            raise ValueError(
+                f"Column {woken[0]} was constant when the mixture was fitted, so it was left out, "
+                "but it varies in this batch. Fit again, on rows that show it varying."
+            )
     prior = as_prior(weight_concentration_prior, shape_prior, data.x.dtype)
     return _online_step(mixture, running, data, traits, prior, decay)
 
@@ -60,8 +69,6 @@ def _online_step(
     prior: Prior,
     decay: Array,
 ) -> tuple[Mixture, Statistics]:
-    cells = mixture.cells._replace(constant=jnp.zeros_like(mixture.cells.constant))
-    mixture = assemble(mixture.family, mixture.weights, mixture.params, cells)
     batch = expect_rows(mixture, data, traits)
     running = jax.tree.map(jnp.zeros_like, batch) if running is None else running
     old, new = running.counts.sum().astype(data.x.dtype), batch.counts.sum()

@@ -1,5 +1,6 @@
 """A sweep over the number of components."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -132,7 +133,9 @@ def select(
     def assess(job: Job, size: int, n_slots: int) -> _Candidate:
         check_size(n_slots, job.data.x)
         active = np.arange(n_slots) < size
-        result = conclude(job, *reach_optimum(key, job, problem, active, None, callback))
+        result = conclude(
+            job, *reach_optimum(key, job, problem, active, None, callback), problem.unit
+        )
         scores = to_host(score_fit(result.mixture, job.data, job.encoding.traits, prior)[0])
         cv = criterion == "cv"
         value = (
@@ -184,9 +187,14 @@ def _round_up(size: int) -> int:
 
 def _trim(result: FitResult, size: int) -> FitResult:
     """Drop the components that were masked."""
-    mixture = result.mixture
-    padded = to_host((mixture.weights, mixture.params, result.unsound))
-    weights, params, unsound = jax.device_put(jax.tree.map(lambda leaf: leaf[:size], padded))
+    mixture, stats = result.mixture, result.statistics
+    assert stats is not None
+    padded = to_host((mixture.weights, mixture.params, result.unsound, stats.counts, stats.sums))
+    weights, params, unsound, counts, sums = jax.device_put(
+        jax.tree.map(lambda leaf: leaf[:size], padded)
+    )
     return result._replace(
-        mixture=assemble(mixture.family, weights, params, mixture.cells), unsound=unsound
+        mixture=assemble(mixture.family, weights, params, mixture.cells),
+        unsound=unsound,
+        statistics=dataclasses.replace(stats, counts=counts, sums=sums),
     )

@@ -64,6 +64,17 @@ def test_no_overdispersion_gives_finite_shapes_and_the_multinomial_likelihood():
     assert result.log_likelihood > limit - 0.05
 
 
+def test_large_totals_reach_the_optimum_and_keep_their_digits_in_float32():
+    successes = np.random.default_rng(0).binomial(100_000, 0.3, 4000)
+    x = np.c_[successes, 100_000 - successes]
+    binomial = stats.binom.logpmf(successes, 100_000, successes.mean() / 100_000).sum()
+    assert bj.fit(KEY, x, 2, family=PAIRS).log_likelihood > binomial - 0.1
+    found = bj.log_prob(bj.Mixture(PAIRS, [1], [[[3, 7]]]), np.float32(100 * x))
+    np.testing.assert_allclose(
+        found, stats.betabinom.logpmf(100 * successes, 10**7, 3, 7), rtol=1e-5
+    )
+
+
 def test_beta_binomial_estimator_on_a_frame():
     truth = bj.Mixture(PAIRS, [0.3, 0.7], [[[2, 20]], [[12, 6]]])
     x = draw_counts(truth, np.random.default_rng(1).integers(1, 80, (4000, 1)))

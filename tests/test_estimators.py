@@ -99,6 +99,14 @@ def test_partial_fit_keeps_improving():
     assert_recovers(model.mixture_, THREE, shapes=0.06, weights=0.01)
 
 
+def test_partial_fit_goes_on_from_a_whole_fit(model):
+    updated = clone(model).fit(X).partial_fit(X[:1])
+    assert_recovers(updated.mixture_, model.mixture_, shapes=0.3, weights=0.02)
+    flat = bj.Mixture(bj.Beta(), [1], np.ones((1, 2, 2)), bj.find_cells(X * [1, 0]))
+    with pytest.raises(ValueError, match="Column 1 was constant"):
+        bj.online_step(flat, None, X)
+
+
 def test_chunked_prediction_equals_whole(model, monkeypatch):
     whole = model.predict_proba(X)
     monkeypatch.setattr(prediction, "_VALUES_PER_CHUNK", 1000)

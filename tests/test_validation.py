@@ -71,7 +71,7 @@ def test_impossible_or_huge_models_are_refused(width, k):
         ([0.5, 0.5], [[[2, 3]]], "one weight a component"),
         ([1], [[[2, -3]]], "positive"),
         ([-1], [[[2, 3]]], "negative"),
-        ([0], [[[2, 3]]], "all be zero"),
+        ([0], [[[2, 3]]], "no weight is positive"),
     ],
 )
 def test_a_hand_built_mixture_is_checked(weights, params, message):

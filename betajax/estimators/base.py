@@ -159,7 +159,7 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
         `status_`, `n_iter_` and the likelihoods go on describing that fit.
         """
         if not hasattr(self, "mixture_"):
-            self.fit(X, y, sample_weight)
+            return self.fit(X, y, sample_weight)
         with self._reading(X, dtype=self.weights_.dtype) as x:
             step = online_step(
                 self.mixture_, self._running, x, sample_weight=sample_weight, **self._priors()
@@ -182,11 +182,13 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
             else:
                 warm = warm and self.n_components_ == self.n_components
                 init = self.mixture_ if warm else self.init
+                if warm and self.bounds is None and self.init is None:
+                    options["bounds"] = (0, 1)  # Not those of the previous fit.
                 result = _to_numpy(fit(self._key(), x, self.n_components, init=init, **options))
                 self.selection_: Any = None
             self._keep(result.mixture)
             weights = as_weights(sample_weight, x)
-        self._running = None
+        self._running = result.statistics
         self.status_ = Status(int(result.status))
         self.converged_ = self.status_ == Status.CONVERGED
         self.n_iter_ = int(result.n_iter)

@@ -132,6 +132,10 @@ class Family(abc.ABC):
     def maximise(self, params: PyTree, sums: PyTree, cells: Cells, prior: Prior) -> PyTree:
         """Return parameters that raise ⟨`sums`, `natural`⟩ plus the log prior."""
 
+    def hasten(self, params: PyTree, updated: PyTree, sums: PyTree, counts: Array) -> PyTree:
+        """Lengthen an M-step that is known to fall short. The climb checks the result."""
+        return updated
+
     @abc.abstractmethod
     def start(self, features: PyTree, members: Array, weights: Array, encoding: Encoding) -> PyTree:
         """Return rough parameters for K sets of rows, given as weights `members`, (K, B)."""

@@ -1,17 +1,14 @@
 """Independent Beta distributions, one a column."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from betajax.blocks import FILLER
-from betajax.cells import Cells, Encoding, at_edges, edge_widths, half_widths, mean_log_shift
+from betajax.cells import Cells, Encoding, edge_widths, half_widths, mean_log_shift
 from betajax.families.base import Rule
 from betajax.families.continuous import ContinuousFamily, Logs, refuse_total_count
 from betajax.tracing import AnyArray
-
-_NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(8)
 
 
 class Beta(ContinuousFamily):
@@ -26,15 +23,6 @@ class Beta(ContinuousFamily):
     def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
         """Refuse values outside the bounds."""
         return [self.range_rule(x, cells)]
-
-    def _classify(self, columns: Array, encoding: Encoding) -> tuple[Array, Array, Array]:
-        """Tell which values are observed, (d, B), at an edge, (d, 2, B), and inside, (d, B)."""
-        cells, traits = encoding
-        observed = jnp.broadcast_to(cells.varies[:, None], columns.shape)
-        if traits.gaps:
-            observed &= ~jnp.isnan(columns)
-        lower, upper = (side & observed & traits.edges for side in at_edges(columns, cells))
-        return observed, jnp.stack([lower, upper], axis=1), observed & ~lower & ~upper
 
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
         """Return log x and log(1 − x)."""
@@ -55,26 +43,6 @@ class Beta(ContinuousFamily):
     def shares(self, parts: Array, edges: Array | None) -> Array:
         """Return x and 1 − x."""
         return jnp.exp(parts) * (1 if edges is None else 1 - edges.reshape(parts.shape))
-
-    def cell_correction(self, params: Array, x: Array, encoding: Encoding) -> Array:
-        """Integrate each column's density over its cells by Gauss–Legendre quadrature.
-
-        A fitted component is never much narrower than a cell, so eight nodes are ample.
-        """
-        inside = self._classify(x.T, encoding)[2]
-        columns = jnp.where(inside, x.T, FILLER)
-        halves = inside * half_widths(columns, encoding.cells.step)
-        nodes, node_weights = (v.astype(x.dtype)[:, None] for v in (_NODES, _NODE_WEIGHTS / 2))
-
-        def add_column(total: Array, column: tuple[Array, Array, Array]) -> tuple[Array, None]:
-            values, half, shapes = column
-            a, b = shapes.T[..., None, None] - 1
-            moves = nodes * half
-            ratios = a * jnp.log1p(moves / values) + b * jnp.log1p(-moves / (1 - values))
-            return total + jax.nn.logsumexp(ratios + jnp.log(node_weights), axis=1), None
-
-        zeros = jnp.zeros((len(params), len(x)), x.dtype)
-        return jax.lax.scan(add_column, zeros, (columns, halves, params.swapaxes(0, 1)))[0]
 
     def describe_constants(self, params: Array, cells: Cells) -> Array:
         """Give every component the same narrow Beta for a constant column."""

@@ -13,7 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.cells import Cells, Encoding, Traits, at_edges, measure_cells, scaling_error
+from betajax.blocks import FILLER
+from betajax.cells import (
+    Cells,
+    Encoding,
+    Traits,
+    at_edges,
+    half_widths,
+    measure_cells,
+    scaling_error,
+)
 from betajax.families.base import Family, Prior, Rule, standardise
 from betajax.families.grouped import GroupedFamily
 from betajax.families.shapes import Information, information, is_collapsed, solve_shapes
@@ -22,6 +31,7 @@ from betajax.special.gamma import log_normaliser
 from betajax.tracing import AnyArray, PyTree, is_traced, may_hold
 
 _log_normaliser = jax.jit(log_normaliser)  # An EM step needs it three times, and traces it once.
+_NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(8)
 
 
 class Natural(NamedTuple):
@@ -172,6 +182,42 @@ class ContinuousFamily(GroupedFamily):
         """Return the log-densities less the offset, (K, B)."""
         matrix, intercepts = coefficients
         return jnp.matmul(matrix, features, precision="highest") + intercepts[:, None]
+
+    def _classify(self, columns: Array, encoding: Encoding) -> tuple[Array, Array, Array]:
+        """Tell which values are observed, (d, B), at an edge, (d, 2, B), and inside, (d, B)."""
+        cells, traits = encoding
+        observed = jnp.broadcast_to(cells.varies[:, None], columns.shape)
+        if traits.gaps:
+            observed &= ~jnp.isnan(columns)
+        lower, upper = (side & observed & traits.edges for side in at_edges(columns, cells))
+        return observed, jnp.stack([lower, upper], axis=1), observed & ~lower & ~upper
+
+    def free_to_vary(self, columns: Array) -> Array | bool:
+        """Tell which values of `columns`, (d, B), are not settled by the rest of their row."""
+        return True
+
+    def cell_correction(self, params: Array, x: Array, encoding: Encoding) -> Array:
+        """Integrate each column's marginal density over its cells by Gauss–Legendre quadrature.
+
+        That is exact for independent columns, and close for others. A fitted component is never
+        much narrower than a cell, so eight nodes are ample.
+        """
+        inside = self._classify(x.T, encoding)[2] & self.free_to_vary(x.T)
+        columns = jnp.where(inside, x.T, FILLER)
+        halves = inside * half_widths(columns, encoding.cells.step)
+        nodes, node_weights = (v.astype(x.dtype)[:, None] for v in (_NODES, _NODE_WEIGHTS / 2))
+
+        def add_column(total: Array, column: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            values, half, shapes = column
+            a, b = shapes.T[..., None, None] - 1
+            moves = nodes * half
+            ratios = a * jnp.log1p(moves / values) + b * jnp.log1p(-moves / (1 - values))
+            return total + jax.nn.logsumexp(ratios + jnp.log(node_weights), axis=1), None
+
+        zeros = jnp.zeros((len(params), len(x)), x.dtype)
+        return jax.lax.scan(
+            add_column, zeros, (columns, halves, self.marginal_shapes(params).swapaxes(0, 1))
+        )[0]
 
     def maximise(self, params: Array, sums: Natural, cells: Cells, prior: Prior) -> Array:
         """Solve for the shapes of every component and group."""

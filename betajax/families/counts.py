@@ -12,10 +12,27 @@ from betajax.cells import Cells, Encoding
 from betajax.families.base import Prior, Rule
 from betajax.families.grouped import GroupedFamily, log_determinant
 from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE, Information
-from betajax.special.gamma import log_rising
+from betajax.special.elementwise import define_partials
+from betajax.special.gamma import digamma, digamma_gap, log_rising
 from betajax.tracing import AnyArray, is_traced
 
 MAX_COUNT = 1e12
+
+
+@jax.custom_jvp
+def _log_ways(a: Array, x: Array) -> Array:
+    """Return log Γ(a + x)/(Γ(a)·x!).
+
+    The larger of the two Gamma functions cancels analytically. Taken apart, they would leave an
+    error of x·log x roundings, which in float32 is a whole nat at a million trials.
+    """
+    count = jnp.where(x > 0, x, 1)
+    smaller = jnp.where(a < count, jax.lax.lgamma(a), jax.lax.lgamma(count))
+    ways = log_rising(jnp.maximum(a, count), jnp.minimum(a, count)) - smaller - jnp.log(count)
+    return jnp.where(x > 0, ways, 0)
+
+
+define_partials(_log_ways, digamma_gap, lambda a, x: digamma(a + x) - digamma(x + 1))
 
 
 class Table(NamedTuple):
@@ -25,11 +42,11 @@ class Table(NamedTuple):
     totals: Array
 
     def sum_over_counts(self, shapes: Array) -> Array:
-        """Return Σ log Γ(a + x)/Γ(a) over each row's counts x, (K, B), for shapes (K, G, P)."""
+        """Return Σ `_log_ways` over each row's counts x, (K, B), for shapes (K, G, P)."""
         if not isinstance(self.counts, SparseRows):
-            return log_rising(shapes[..., None], self.counts).sum(axis=(1, 2))
+            return _log_ways(shapes[..., None], self.counts).sum(axis=(1, 2))
         sparse = self.counts
-        terms = log_rising(shapes[:, 0].T[sparse.pair_columns], sparse.pair_values[:, None])
+        terms = _log_ways(shapes[:, 0].T[sparse.pair_columns], sparse.pair_values[:, None])
         return _sum_by_row(terms[sparse.pairs], sparse).T
 
     def shares(self, power: float) -> AnyArray:
@@ -64,7 +81,7 @@ class CountFamily(GroupedFamily):
     """
 
     counts_trials = True
-    shakes = 20
+    shakes = 16
     cost: ClassVar[float] = 30
 
     def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
@@ -80,14 +97,13 @@ class CountFamily(GroupedFamily):
         ]
 
     def features(self, x: AnyArray, encoding: Encoding) -> tuple[Table, Array]:
-        """Return the table and the logarithms of the multinomial coefficients."""
+        """Return the table. The multinomial coefficients stay in `log_densities`."""
         if isinstance(x, SparseRows):
             table = Table(x, _sum_by_row(x.pair_values[x.pairs], x)[None])
         else:
             counts = jnp.moveaxis(self.groups(x), 0, -1)
             table = Table(counts, counts.sum(axis=1))
-        ones = jnp.ones((1, *self.layout(x.shape[1])), x.dtype)
-        return table, -self.log_densities(Terms(ones, ones[..., 0]), table)[0]
+        return table, jnp.zeros_like(table.totals[0])
 
     def natural(self, params: Array, cells: Cells) -> Terms:
         """Return log a and −A."""
@@ -99,8 +115,8 @@ class CountFamily(GroupedFamily):
         return Terms(jnp.exp(natural.parts), -natural.groups)
 
     def log_densities(self, coefficients: Terms, features: Table) -> Array:
-        """Return the log-probabilities less the multinomial coefficient, (K, B)."""
-        over_totals = log_rising(coefficients.groups[..., None], features.totals).sum(axis=1)
+        """Return the log-probabilities, (K, B)."""
+        over_totals = _log_ways(coefficients.groups[..., None], features.totals).sum(axis=1)
         return features.sum_over_counts(coefficients.parts) - over_totals
 
     def maximise(self, params: Array, sums: Terms, cells: Cells, prior: Prior) -> Array:
@@ -110,6 +126,19 @@ class CountFamily(GroupedFamily):
         shapes = (sums.parts + prior.shape) / jnp.where(has_rows, rate, 1)
         shapes = jnp.where(has_rows, jnp.clip(shapes, MIN_SHAPE, MAX_SHAPE), self.groups(params))
         return self.ungroup(shapes)
+
+    def hasten(self, params: Array, updated: Array, sums: Terms, counts: Array) -> Array:
+        """Stretch the change in each concentration.
+
+        Along log A the bound's curvature grows with the totals, while the true one stays below
+        P − 1 a row. With large totals the plain step is so short that it looks like convergence.
+        """
+        old, new = self.groups(params), self.groups(updated)
+        total = old.sum(axis=-1)
+        excess = sums.groups * total / (jnp.maximum(counts, 1)[:, None] * (old.shape[-1] - 1)) - 1
+        extra = jnp.clip((new - old).sum(axis=-1) / total * jnp.maximum(excess, 0), -1, 1)
+        stretched = jnp.clip(new * jnp.exp(extra)[..., None], MIN_SHAPE, MAX_SHAPE)
+        return self.ungroup(jnp.where(new > MIN_SHAPE, stretched, new))
 
     def start(self, features: Table, members: Array, weights: Array, encoding: Encoding) -> Array:
         """Match the means and the variances of the shares."""

@@ -79,6 +79,10 @@ class Dirichlet(ContinuousFamily):
         """
         return against_the_rest(shapes[:, 0]), edge_widths(cells)[:, 0]
 
+    def free_to_vary(self, columns: Array) -> Array:
+        """Leave out the largest part, which is one less the others."""
+        return jnp.arange(len(columns))[:, None] != columns.argmax(axis=0)
+
     def shares(self, parts: Array, edges: Array | None) -> Array:
         """Return the composition."""
         return jnp.exp(parts) * (1 if edges is None else 1 - edges)

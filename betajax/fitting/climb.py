@@ -46,6 +46,7 @@ class Spot(NamedTuple):
     """The log-likelihood without its offset, plus the log prior; −inf before the first pass."""
     log_likelihood: Array
     counts: Array
+    sums: PyTree
     collapsed: Array
 
 
@@ -82,9 +83,11 @@ def begin(problem: Problem, weights: Array, params: PyTree, history_size: int) -
     point = _flatten(_mixture(problem, weights, params))
     zero, still = jnp.zeros((), point.dtype), jnp.zeros_like(point)
     no, none, unknown = jnp.zeros((), bool), jnp.zeros(len(weights), bool), zero - jnp.inf
+    shapes = jax.eval_shape(problem.family.natural, params, problem.encoding.cells)
+    sums = jax.tree.map(jnp.zeros_like, shapes)
     return Run(
         spot=Spot(
-            weights, params, point, jnp.stack([still, still]), unknown, unknown, weights, none
+            weights, params, point, jnp.stack([still, still]), unknown, unknown, weights, sums, none
         ),
         memory=quasi_newton.empty_memory(point),
         step=still,
@@ -124,12 +127,15 @@ def next_mixture(problem: Problem, run: Run) -> tuple[Mixture, Unconstrained]:
 
 
 def _survey(
-    problem: Problem, mixture: Mixture, free: Unconstrained, stats: Statistics
+    problem: Problem, mixture: Mixture, free: Unconstrained, stats: Statistics, accelerate: Array
 ) -> tuple[Spot, Array, Array]:
     """Digest one pass. Also return the rounding noise in the objective and in the gain left."""
     family, cells = problem.family, problem.encoding.cells
     point = _flatten(mixture)
-    em_step = _flatten(maximise(mixture, stats, problem.prior, problem.fixed)) - point
+    updated = maximise(mixture, stats, problem.prior, problem.fixed)
+    hasty = family.hasten(mixture.params, updated.params, stats.sums, stats.counts)
+    params = choose(accelerate, hasty, updated.params)
+    em_step = _flatten(_mixture(problem, updated.weights, params)) - point
     # A coordinate that the M-step leaves alone is fixed, or held at a limit.
     gradient = jnp.where(em_step == 0, 0, ascent(mixture, free, stats, problem.prior))
     spot = Spot(
@@ -140,6 +146,7 @@ def _survey(
         stats.log_likelihood + log_prior(mixture, problem.prior),
         (stats.log_likelihood + problem.offset) * problem.unit,
         stats.counts,
+        stats.sums,
         family.collapsed(mixture.params, cells) & (mixture.weights > 0),
     )
 
@@ -159,7 +166,7 @@ def absorb(problem: Problem, run: Run, rules: Rules, stats: Statistics) -> Run:
     misled it. The EM step itself fails only for a family whose M-step is inexact.
     """
     old = run.spot
-    new, noise, floor = _survey(problem, *next_mixture(problem, run), stats)
+    new, noise, floor = _survey(problem, *next_mixture(problem, run), stats, rules.accelerate)
     first, move = jnp.isneginf(old.objective), new.point - old.point
     change = new.objective - old.objective
     # Where rounding hides the change in the objective, the slopes at both ends still show it.

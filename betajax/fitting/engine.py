@@ -53,7 +53,8 @@ def carry_out(
     callback: Callback | None = None,
 ) -> FitResult:
     """Fit the `active` components, (K,). The others get weight 0 and come last."""
-    return conclude(job, *reach_optimum(key, job, prepare(job), active, init, callback))
+    problem = prepare(job)
+    return conclude(job, *reach_optimum(key, job, problem, active, init, callback), problem.unit)
 
 
 @jax.jit

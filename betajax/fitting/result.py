@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Traits
+from betajax.em import Statistics
 from betajax.fitting.climb import CALM_STEPS, Run
 from betajax.fitting.job import Job
 from betajax.mixture import Mixture, assemble, sum_log_probs
@@ -44,6 +45,8 @@ class FitResult(NamedTuple):
         The log-likelihood after each iteration, then NaN. With ties it is the bound that EM raises.
     unsound : (K,)
         The components that made the status `DEGENERATE`.
+    statistics : Statistics
+        The `counts` and `sums` at the result, from which `online_step` can go on.
     """
 
     mixture: Mixture
@@ -52,6 +55,7 @@ class FitResult(NamedTuple):
     status: AnyArray
     history: AnyArray
     unsound: AnyArray
+    statistics: Statistics | None = None
 
     def __repr__(self) -> str:
         single = isinstance(self.status, np.ndarray | Array) and self.status.shape == ()
@@ -63,13 +67,16 @@ class FitResult(NamedTuple):
 
 
 @jax.jit
-def conclude(job: Job, run: Run, reorder: AnyArray) -> FitResult:
+def conclude(job: Job, run: Run, reorder: AnyArray, unit: AnyArray) -> FitResult:
     """Order the components, and say how the run ended."""
     family, (cells, traits), spot = job.family, job.encoding, run.spot
     by_means = _order(family.sort_keys(spot.params), spot.weights, cells)
     order = jnp.where(reorder, by_means, jnp.arange(len(by_means)))
     parts = (spot.weights, family.describe_constants(spot.params, cells), run.unsound)
     weights, params, unsound = jax.tree.map(lambda leaf: leaf[order], parts)
+
+    counts, sums = jax.tree.map(lambda leaf: unit * leaf[order], (spot.counts, spot.sums))
+    statistics = Statistics(counts, sums, spot.log_likelihood, jnp.zeros_like(unit))
 
     log_likelihood = spot.log_likelihood
     if traits.ties:
@@ -87,7 +94,13 @@ def conclude(job: Job, run: Run, reorder: AnyArray) -> FitResult:
         )
     mixture = assemble(family, weights, params, cells)
     return FitResult(
-        mixture, log_likelihood, run.n_iter, status.astype(jnp.int32), run.history, unsound
+        mixture,
+        log_likelihood,
+        run.n_iter,
+        status.astype(jnp.int32),
+        run.history,
+        unsound,
+        statistics,
     )
 
 

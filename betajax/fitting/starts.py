@@ -138,10 +138,10 @@ def fresh_start(summary: Problem, sketch: Sketch, trial: Array) -> tuple[Array, 
 def shaken_start(
     summary: Problem, sketch: Sketch, weights: Array, params: PyTree, trial: Array
 ) -> tuple[Array, PyTree]:
-    """Refit a mixture to a random part of its rows, so that the others are free to change sides."""
+    """Refit a mixture to a few of its rows, so that the others are free to change sides."""
     block, uniforms = summary.block, sketch.roll(trial)
     joint = summary.log_densities(params) + log_weights(weights)[:, None]
     rows = jnp.arange(len(sketch.weights), dtype=weights.dtype)
-    kept = ((rows * uniforms[0] % 1) * rows + uniforms[1]) % 1 < 0.1 + 0.25 * uniforms[2]
+    kept = ((rows * uniforms[0] % 1) * rows + uniforms[1]) % 1 < 0.02 + 0.1 * uniforms[2]
     members = posterior(joint, sketch.weights * kept)[0]
     return weights, summary.family.start(block.features, members, sketch.weights, summary.encoding)

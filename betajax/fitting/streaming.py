@@ -76,7 +76,7 @@ def fit_chunks(
         run = _absorb(problem, run, job.rules, stats)
         if callback is not None:
             callback(1, float(run.spot.log_likelihood))
-    result = conclude(job, _mark_unsound(problem, run), reorder)
+    result = conclude(job, _mark_unsound(problem, run), reorder, problem.unit)
     if not traits.ties:
         return result
     exact = add_up(sum_log_probs, result.mixture, Traits(traits.edges, traits.gaps), 1.0)
