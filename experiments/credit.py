@@ -4,7 +4,6 @@ They are the UCI copies of Credit Approval and Statlog Australian Credit (Quinla
 same applications in two ways, and of Statlog German Credit (Hofmann).
 """
 
-import sys
 from pathlib import Path
 
 from experiments import report
@@ -26,7 +25,4 @@ def main(data: Path | None = None) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main(report.data_argument(__doc__))
-    except report.MissingDataError as error:
-        sys.exit(str(error))
+    report.run(main, __doc__)

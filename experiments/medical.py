@@ -32,4 +32,4 @@ def main(data: Path | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main(report.data_argument(__doc__))
+    report.run(main, __doc__)
