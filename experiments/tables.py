@@ -190,7 +190,7 @@ def format_tables(results: Mapping[str, Results]) -> list[str]:
     """Return a Markdown table for each measure, with a row a model and a column a data set."""
     tables = []
     for measure, models in next(iter(results.values())).items():
-        rows = []
+        rows: list[list[object]] = []
         for model in models:
             values = [found[measure][model] for found in results.values()]
             if measure == CHOICES:
