@@ -26,9 +26,10 @@ def photograph() -> np.ndarray:
 
 def show_time(name: str, call: Callable[[], object]) -> None:
     """Print how long one call takes."""
-    start = time.perf_counter()
+    wall, cpu = time.perf_counter(), time.process_time()
     call()
-    print(f"{name}: {time.perf_counter() - start:.1f} s", flush=True)
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    print(f"{name}: {wall:.1f} s, and {cpu:.1f} s of processor time", flush=True)
 
 
 def main() -> None:
