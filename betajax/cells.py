@@ -231,7 +231,10 @@ def _find_steps(columns: AnyArray, repeats: AnyArray | None) -> AnyArray:
     gaps = xp.diff(values, axis=1)
     is_gap = gaps > 4 * np.finfo(columns.dtype).eps * xp.abs(values[:, 1:])
     distinct = 1 + is_gap.sum(axis=1)
-    tied = (distinct >= 3) & (counts.sum(axis=1) >= 2 * distinct)
+    # Among richer columns, a two-valued one needs cells too, or every component collapses on it.
+    # If the two values are 0 and 1, the edges see to that.
+    two_valued = (distinct == 2) & (distinct >= 3).any() & (is_gap & (gaps < 0.99)).any(axis=1)
+    tied = ((distinct >= 3) | two_valued) & (counts.sum(axis=1) >= 2 * distinct)
     none = xp.zeros(d, columns.dtype)
     if columns.shape[1] < 3:
         return none

@@ -246,6 +246,9 @@ def em_step(
 ) -> tuple[Mixture, StepInfo]:
     """Apply `e_step`, then `m_step`. The likelihood, or with priors the posterior, never falls.
 
+    It uses the mixture's cells. For rounded data, or data with exact zeros and ones, build the
+    mixture with ``cells=find_cells(x)``.
+
     Parameters
     ----------
     mixture, x, sample_weight, row_prior, clean

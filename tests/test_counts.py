@@ -85,6 +85,7 @@ def test_beta_binomial_estimator_on_a_frame():
     assert model.sample(3, total_count=[0, 5, 9])[0].sum(axis=(1, 2)).tolist() == [0, 5, 9]
 
 
+@pytest.mark.slow
 def test_twins_beats_the_published_fit_and_laplace_chooses_four(data_dir):
     x = pd.read_csv(data_dir / "counts/Twins.csv", index_col=0).to_numpy().T
     table = pd.read_csv(data_dir / "counts/Twins_published_k4.csv").to_numpy()

@@ -13,6 +13,7 @@ from tests.helpers import KEY, ROUNDED, THREE, assert_recovers, draw
 TWO = bj.Mixture(bj.Beta(), [0.4, 0.6], [[[2, 9]], [[8, 3]]])
 
 
+@pytest.mark.slow
 def test_each_member_of_a_batch_is_fitted_as_if_alone():
     x = np.stack([draw(TWO, 128, seed)[:, 0] for seed in range(6)])
     weights = np.ones_like(x)
@@ -46,6 +47,7 @@ def test_a_scan_of_warm_starts_survives_bad_batches():
     np.testing.assert_allclose(results.mixture.params[::2], [TWO.params] * 3, rtol=0.35)
 
 
+@pytest.mark.slow
 def test_gradients_through_a_fit_match_finite_differences():
     x = np.append(draw(TWO, 126), [0, 1])
     weights = np.random.default_rng(0).uniform(0.5, 1.5, 128)

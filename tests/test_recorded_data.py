@@ -53,6 +53,7 @@ def test_edges_have_their_cells_mean_density_and_criteria_use_cell_probabilities
     assert bj.criteria(mixture, x).aic == pytest.approx(16 - 2 * np.log(densities).sum(), abs=0.01)
 
 
+@pytest.mark.slow
 class TestChoosingK:
     @staticmethod
     def choose(x):
@@ -202,6 +203,14 @@ def test_gaps_and_constant_columns_are_left_out():
     np.testing.assert_allclose(bj.responsibilities(result.mixture, wide)[-1], found.weights)
 
 
+def test_a_two_valued_column_does_not_collapse_the_fit():
+    x = np.c_[draw(THREE, 4000), np.where(np.arange(4000) == 7, 0.6, 0.5)]
+    result = bj.fit(KEY, x, 3)
+    assert result.status == bj.Status.CONVERGED
+    np.testing.assert_allclose(result.mixture.weights, THREE.weights, atol=0.03)
+
+
+@pytest.mark.slow
 def test_few_informative_columns_among_thousands():
     rng = np.random.default_rng(0)
     labels, means = rng.integers(3, size=200), np.tile(rng.uniform(0.2, 0.8, 5000), (3, 1))
@@ -210,6 +219,7 @@ def test_few_informative_columns_among_thousands():
     assert adjusted_rand_score(labels, bj.BetaMixture(3, random_state=0).fit_predict(x)) == 1
 
 
+@pytest.mark.slow
 def test_twelve_arrays_of_thousands_of_probes_fit_with_their_gaps(data_dir):
     table = pd.read_csv(data_dir / "methylation/melon_betas.csv", index_col=0).T
     model = bj.BetaMixture(2, random_state=0).fit(table)

@@ -17,6 +17,7 @@ from tests.helpers import KEY, ROUNDED, THREE, assert_recovers, draw
 X = draw(ROUNDED, 200_000).round(2)
 
 
+@pytest.mark.slow
 def test_chunks_and_memory_maps_reach_the_optimum(tmp_path, monkeypatch):
     whole = bj.fit(KEY, X, 3)
     np.save(tmp_path / "x.npy", X)
@@ -45,6 +46,7 @@ def test_bad_chunks_are_named():
         bj.Chunks(iter([X]))
 
 
+@pytest.mark.slow
 def test_two_processes_with_two_devices_each_give_the_single_device_fit():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

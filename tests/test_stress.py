@@ -4,7 +4,6 @@ Set BETAJAX_STRESS_CASES for a longer run.
 """
 
 import functools
-import itertools
 import os
 
 import jax
@@ -25,20 +24,14 @@ FAMILIES = [
 ]
 # Each family, dtype, K and width is a compilation; the rows in use vary through their weights.
 SHAPES = [
-    pytest.param(
-        family,
-        dtype,
-        k,
-        d,
-        id=f"{family}-{dtype.__name__}-{k}-{d}",
-        marks=[pytest.mark.slow] * (i > 0),
-    )
-    for i, (family, (dtype, k, d)) in enumerate(
-        itertools.product(FAMILIES, [(np.float32, 3, 2), (np.float64, 4, 3)])
-    )
+    pytest.param(family, dtype, k, d, id=f"{family}-{dtype.__name__}-{k}-{d}")
+    for family in FAMILIES
+    for dtype, k, d in [(np.float32, 3, 2), (np.float64, 4, 3)]
 ]
 CASES = int(os.environ.get("BETAJAX_STRESS_CASES", 400)) // len(SHAPES)
 ROWS = 256
+
+pytestmark = pytest.mark.slow
 
 
 def hard_data(family, dtype, d, seed):

@@ -182,7 +182,7 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
             else:
                 warm = warm and self.n_components_ == self.n_components
                 init = self.mixture_ if warm else self.init
-                if warm and self.bounds is None and self.init is None:
+                if warm and self.bounds is None and self.init is None and self.cells is None:
                     options["bounds"] = (0, 1)  # Not those of the previous fit.
                 result = _to_numpy(fit(self._key(), x, self.n_components, init=init, **options))
                 self.selection_: Any = None

@@ -238,7 +238,12 @@ class ContinuousFamily(GroupedFamily):
             counts = sets.sum(axis=1, keepdims=True)
         else:
             counts, shares = sets @ observed.T, shares * observed[:, None]
-        powers = jnp.stack([shares, shares**2])
+        squares = shares**2
+        if encoding.traits.ties:
+            # A cell's mean logarithms fall short of a composition in proportion to its variance.
+            shortfall = jnp.maximum(1 - shares.sum(axis=1, keepdims=True), 0)
+            squares += 2 * shortfall * shares * (1 - shares) / (shares.shape[1] - 1)
+        powers = jnp.stack([shares, squares])
         first, second = jnp.einsum("kb,mgpb->mkgp", sets, powers, precision="highest")
         return self.match_moments(counts, first, second)
 

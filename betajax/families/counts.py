@@ -26,10 +26,10 @@ def _log_ways(a: Array, x: Array) -> Array:
     The larger of the two Gamma functions cancels analytically. Taken apart, they would leave an
     error of x·log x roundings, which in float32 is a whole nat at a million trials.
     """
-    count = jnp.where(x > 0, x, 1)
+    count = jnp.where(x == 0, 1, x)
     smaller = jnp.where(a < count, jax.lax.lgamma(a), jax.lax.lgamma(count))
     ways = log_rising(jnp.maximum(a, count), jnp.minimum(a, count)) - smaller - jnp.log(count)
-    return jnp.where(x > 0, ways, 0)
+    return jnp.where(x == 0, 0, ways)
 
 
 define_partials(_log_ways, digamma_gap, lambda a, x: digamma(a + x) - digamma(x + 1))

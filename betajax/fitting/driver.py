@@ -120,6 +120,10 @@ def fit(
     """
     check_key(key)
     n_components = check_count("n_components", n_components, 1)
+    if cells is not None and not (bounds is None and resolution is None):
+        raise ValueError(
+            "cells already hold the bounds and the resolution; give those to find_cells."
+        )
     family, bounds = _model_of(init, n_components, family, bounds)
     if fixed is not None and init is None:
         raise ValueError("fixed needs init, which gives the fixed components their parameters.")

@@ -22,9 +22,12 @@ _TRIAL_ITERATIONS = 300
 _REAL_GAIN = 0.03
 """A trial that gains less has found the same maximum again."""
 _CLEAR_GAIN = 10
+"""On a subsample, only a swap that gains this many of its nats earns more tries."""
 _AFFORDABLE_ROWS = 2**14
-_REFUSALS = 2
+_REFUSALS = 8
 """The search ends after this many proposals in a row that are not worth a climb."""
+_SURE_REFUSAL = 4
+"""What a refusal counts for when every component is plainly needed."""
 _FAILURES_PER_COMPONENT = 2
 _SWAPS_PER_COMPONENT = 8
 _FRESH, _SWAP, _SHAKE, _DONE = range(4)
@@ -41,6 +44,8 @@ class Progress(NamedTuple):
     """Proposals in a row that were not worth a climb."""
     shakes: AnyArray
     """Shaken starts in a row that gained nothing."""
+    in_doubt: AnyArray
+    """Whether the last proposal found a component that the mixture could nearly do without."""
 
 
 @functools.partial(jax.jit, static_argnames="size")
@@ -66,24 +71,26 @@ _fresh_start = jax.jit(fresh_start)
 
 
 @jax.jit
-def _fresh(summary: Problem, sketch: Sketch, state: Progress) -> Run:
+def _fresh(summary: Problem, sketch: Sketch, state: Progress) -> tuple[Run, Array]:
     weights, params = _fresh_start(summary, sketch, state.trial)
-    return begin(summary, weights, params, len(state.best.history))
+    return begin(summary, weights, params, len(state.best.history)), state.in_doubt
 
 
 @jax.jit
-def _swapped(summary: Problem, sketch: Sketch, state: Progress) -> Run:
-    weights, params, worth = propose_swap(summary, sketch, state.best, state.trial, state.failures)
+def _swapped(summary: Problem, sketch: Sketch, state: Progress) -> tuple[Run, Array]:
+    weights, params, worth, in_doubt = propose_swap(
+        summary, sketch, state.best, state.trial, state.failures
+    )
     run = begin(summary, weights, params, len(state.best.history))
-    return run._replace(stopped=~worth, unsound=sketch.active)
+    return run._replace(stopped=~worth, unsound=sketch.active), in_doubt
 
 
 @jax.jit
-def _shaken(summary: Problem, sketch: Sketch, state: Progress) -> Run:
+def _shaken(summary: Problem, sketch: Sketch, state: Progress) -> tuple[Run, Array]:
     start = shaken_start(
         summary, sketch, state.best.spot.weights, state.best.spot.params, state.trial
     )
-    return begin(summary, *start, len(state.best.history))
+    return begin(summary, *start, len(state.best.history)), state.in_doubt
 
 
 def outranks(run: Run, other: Run, margin: AnyArray) -> AnyArray:
@@ -137,31 +144,32 @@ def _try_starts(
     def attempt(state: Progress) -> Progress:
         kind = next_kind(state)
         if is_traced(state):
-            run = jax.lax.switch(kind, proposals, summary, sketch, state)
+            run, in_doubt = jax.lax.switch(kind, proposals, summary, sketch, state)
         else:
-            run = proposals[kind](summary, sketch, state)
-        unsound, objective, refused = to_host(
-            (state.best.unsound, state.best.spot.objective, run.stopped)
+            run, in_doubt = proposals[kind](summary, sketch, state)
+        unsound, objective, refused, in_doubt = to_host(
+            (state.best.unsound, state.best.spot.objective, run.stopped, in_doubt)
         )
         bar = xp.where(unsound.any(), rules.bar, objective + margin)
         run = climb(summary, run, rules._replace(bar=bar), callback)
         gained = outranks(run, state.best, margin)
         swapped = kind == _SWAP
+        progressed = swapped & outranks(run, state.best, progress)
+        refusal = xp.where(in_doubt & whole, 1, _SURE_REFUSAL)
         return Progress(
-            choose(gained | ((kind == _FRESH) & (state.trial == 0)), run, state.best),
-            state.trial + 1,
-            xp.where(
-                swapped & outranks(run, state.best, progress),
-                0,
-                state.failures + (swapped & ~refused),
+            best=choose(gained | ((kind == _FRESH) & (state.trial == 0)), run, state.best),
+            trial=state.trial + 1,
+            failures=xp.where(progressed, 0, state.failures + (swapped & ~refused)),
+            refusals=xp.where(refused, state.refusals + refusal, state.refusals * ~swapped).astype(
+                np.int32
             ),
-            xp.where(refused, state.refusals + 1, state.refusals * ~swapped),
-            xp.where(gained, 0, state.shakes + (kind == _SHAKE)),
+            shakes=xp.where(gained, 0, state.shakes + (kind == _SHAKE)),
+            in_doubt=in_doubt,
         )
 
-    return repeat(
-        lambda state: next_kind(state) != _DONE, attempt, Progress(best, *np.zeros(4, np.int32))
-    )
+    zero = np.int32(0)
+    state = Progress(best, zero, zero, zero, zero, np.False_)
+    return repeat(lambda state: next_kind(state) != _DONE, attempt, state)
 
 
 def search(
@@ -183,7 +191,7 @@ def search(
             best, n_init = climb(stage, earlier, rules, callback), 0 * n_init
         state = _try_starts(stage, sketch, best, n_init, rules, job.thorough, callback)
         best = _resume(state.best, rules) if summary is None else hand_over(state.best)
-        return best, (state.failures > 0) & job.thorough
+        return best, state.in_doubt & job.thorough
 
     first, *larger = subsample_sizes(problem, job.data, len(active))
     found, in_doubt = on_summary(first, None)

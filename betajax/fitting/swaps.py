@@ -26,6 +26,7 @@ _POWER_STEPS = 5
 _PARTIAL_STEPS = 3
 _FEWEST_ROWS = 3
 """A split that parts fewer rows from the others gains by fitting noise."""
+_CHEAP = 40
 _OPTIMISM, _NOISE = 3, 12
 """A swap is climbed if its merge costs less than `_OPTIMISM` × its split's gain + `_NOISE` nats."""
 
@@ -88,8 +89,11 @@ def _cuts(sketch: Sketch, shares: Array, uniforms: Array) -> tuple[Array, Array]
 
 def propose_swap(
     summary: Problem, sketch: Sketch, best: Run, trial: Array, failures: Array
-) -> tuple[Array, PyTree, Array]:
-    """Return the weights and parameters after one swap, and whether it is worth a climb."""
+) -> tuple[Array, PyTree, Array, Array]:
+    """Return the weights and parameters after one swap.
+
+    Also tell whether it is worth a climb, and whether any merge is cheap.
+    """
     family, encoding, features = summary.family, summary.encoding, summary.block.features
     weights, active, spot = sketch.weights, sketch.active, best.spot
     slots, total, uniforms = jnp.arange(len(active)), weights.sum(), sketch.roll(trial)
@@ -156,4 +160,4 @@ def propose_swap(
         (spot.weights, spot.params),
         (jnp.maximum(new.weights, 1 / total), new.params),
     )
-    return normalise(new_weights), params, worth.any()
+    return normalise(new_weights), params, worth.any(), (worth | (allowed & (costs < _CHEAP))).any()
