@@ -63,7 +63,7 @@ def bundled_pictures() -> list[Picture]:
     return [
         Picture(
             f"horse, noise {sd}",
-            skimage.img_as_ubyte(np.clip(colours + sd * noise, 0, 1)),
+            np.rint(255 * np.clip(colours + sd * noise, 0, 1)).astype(np.uint8),
             [truth],
             2,
         )
@@ -198,7 +198,7 @@ def main(data: Path | None = None) -> None:
         "scikit-image's horse in noise": bundled_pictures(),
     }
     groups = {title: pictures for title, pictures in groups.items() if pictures}
-    tables = []
+    tables: list[str] = []
     for title, pictures in groups.items():
         labels: dict[str, list[np.ndarray]] = {name: [] for name in METHODS}
         scores: dict[str, list[np.ndarray]] = {name: [] for name in METHODS}

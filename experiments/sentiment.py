@@ -66,7 +66,8 @@ def sized(estimator: Callable[..., Any], **options: Any) -> Callable[[int], Any]
 DIAGONAL = functools.partial(GaussianMixture, covariance_type="diag")
 ADDED_COUNTS, RIDGES = (0.3, 1.0, 3.0), (1e-4, 1e-3, 1e-2)
 # Many sentences score exactly ½. Both kinds of mixture are kept from collapsing there.
-STEP, RIDGE = {"resolution": 0.01, "tol": 0.1}, {"reg_covar": 0.01**2 / 12}
+STEP: dict[str, Any] = {"resolution": 0.01, "tol": 0.1}
+RIDGE: dict[str, Any] = {"reg_covar": 0.01**2 / 12}
 METHODS = [
     Method("DirichletMultinomial", COUNTS, smoothed(bj.DirichletMultinomialMixture), ADDED_COUNTS),
     Method("Multinomial naive Bayes", COUNTS, lambda a: MultinomialNB(alpha=a), ADDED_COUNTS),
