@@ -183,13 +183,14 @@ class CountFamily(GroupedFamily):
         """Return ½·log |I + F/λ| with λ^P = h²·12^P.
 
         An unseen class makes |F| zero. With the "1 +" outside the determinant, the whole group
-        would then be stated for free.
+        would then be stated for free. With fewer counts than classes even this is too little for
+        maximum-likelihood shapes, so each pays at least what any family's parameter does.
         """
         ridge = jnp.exp(log_lattice / shapes.shape[-1])[..., None] * jnp.ones_like(shapes)
         log_ratio = (
             log_determinant(self.information(shapes, counts, curvature, ridge)) - log_lattice
         )
-        return jnp.maximum(log_ratio, 0) / 2
+        return jnp.maximum(log_ratio, shapes.shape[-1] * jnp.log1p(counts[:, None] / 12)) / 2
 
     def sample(self, key: Array, params: Array, total_count: Array | None) -> Array:
         """Draw one row of counts from each of the components in `params`."""
