@@ -160,19 +160,23 @@ def expect_rows(mixture: Mixture, data: Checked, traits: Traits) -> Statistics:
     )
 
 
+def part_way(old: Mixture, new: Mixture, share: Array) -> Mixture:
+    """Return the weights of `new`, with parameters `share` of the way there from `old`."""
+    start, end = (jax.vmap(mixture.family.unconstrain)(mixture.params) for mixture in (old, new))
+    free = jax.tree.map(lambda a, b: a + share * (b - a), start, end)
+    return assemble(new.family, new.weights, jax.vmap(new.family.constrain)(free), new.cells)
+
+
 @jax.jit
 def _retreat(old: Mixture, new: Mixture, level: Array, data: Checked, traits: Traits) -> Mixture:
     """Halve an inexact M-step until the log-likelihood is at least `level`."""
-    start, end = (jax.vmap(mixture.family.unconstrain)(mixture.params) for mixture in (old, new))
-
-    def part_way(share: Array) -> Mixture:
-        free = jax.tree.map(lambda a, b: a + share * (b - a), start, end)
-        return assemble(new.family, new.weights, jax.vmap(new.family.constrain)(free), new.cells)
 
     def falls(share: Array) -> Array:
-        return (share > 0) & ~(expect_rows(part_way(share), data, traits).log_likelihood >= level)
+        reached = expect_rows(part_way(old, new, share), data, traits).log_likelihood
+        return (share > 0) & ~(reached >= level)
 
-    return part_way(jax.lax.while_loop(falls, lambda s: s / 2 * (s > 1e-3), jnp.ones_like(level)))
+    share = jax.lax.while_loop(falls, lambda s: s / 2 * (s > 1e-3), jnp.ones_like(level))
+    return part_way(old, new, share)
 
 
 def e_step(

@@ -7,9 +7,10 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from betajax.cells import Traits
-from betajax.em import Statistics, expect_rows, maximise
+from betajax.em import Statistics, expect_rows, maximise, part_way
 from betajax.families.base import Prior
-from betajax.mixture import Mixture, take_in
+from betajax.mixture import Mixture, assemble, take_in
+from betajax.simplex import normalise
 from betajax.tracing import choose, is_traced
 from betajax.validation import Checked, as_prior
 
@@ -78,4 +79,16 @@ def _online_step(
     blended = jax.tree.map(
         lambda a, b: old_scale * a + share * (old + new) / new * b, running, batch
     )
-    return choose(new > 0, (maximise(mixture, blended, prior), blended), (mixture, running))
+    if mixture.family.exact_m_step:
+        updated = maximise(mixture, blended, prior)
+    else:
+        # Such statistics hold only at the parameters that gave them, so the steps are blended.
+        sums = jax.tree.map(lambda leaf: (old + new) / new * leaf, batch)
+        target = assemble(
+            mixture.family,
+            normalise(blended.counts),
+            maximise(mixture, sums, prior).params,
+            mixture.cells,
+        )
+        updated = part_way(mixture, target, share)
+    return choose(new > 0, (updated, blended), (mixture, running))

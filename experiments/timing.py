@@ -1,6 +1,8 @@
 """What the benchmarks share: timers, peak memory, and simulated data."""
 
+import ctypes
 import os
+import platform
 import subprocess
 import sys
 import threading
@@ -26,6 +28,9 @@ def best_time(work: Callable[[], Any], repeats: int = 5, budget: float = 2.0) ->
 
 def peak_megabytes(work: Callable[[], Any]) -> float:
     """Return how far the resident memory rises during `work`, sampled every millisecond."""
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise the work reuses what earlier runs freed, and seems to need nothing.
+        ctypes.CDLL(None).malloc_trim(0)
     process, done = psutil.Process(), threading.Event()
     base = peak = process.memory_info().rss
 

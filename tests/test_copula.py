@@ -248,3 +248,15 @@ def test_save_and_load(tmp_path):
     loaded = bj.load(tmp_path / "copula.json")
     assert loaded.family == bj.CopulaBeta()
     jax.tree.map(np.testing.assert_array_equal, loaded.params, mixture().params)
+
+
+@pytest.mark.slow
+def test_online_steps_settle_on_strong_correlations():
+    family = bj.CopulaBeta()
+    truth = bj.Mixture(family, [1.0], family.Params([[[2, 5], [4, 4]]], [[[1, -0.8], [-0.8, 1]]]))
+    mixture = truth.replace(params=family.Params([[[2, 2], [2, 2]]], [np.eye(2)]))
+    running = None
+    for batch in np.split(np.asarray(bj.sample(jax.random.key(0), truth, 40_000)[0]), 200):
+        mixture, running = bj.online_step(mixture, running, batch)
+    np.testing.assert_allclose(mixture.params.shapes, truth.params.shapes, rtol=0.06)
+    np.testing.assert_allclose(mixture.params.correlation, truth.params.correlation, atol=0.02)

@@ -183,6 +183,15 @@ class ContinuousFamily(GroupedFamily):
         matrix, intercepts = coefficients
         return jnp.matmul(matrix, features, precision="highest") + intercepts[:, None]
 
+    def pull_back(
+        self, coefficients: tuple[Array, Array], features: Array, members: Array
+    ) -> tuple[Array, Array]:
+        """Return the weighted sums of the features, (K, F), and of the rows, (K,)."""
+        # For one column and a few components, XLA's matrix product is mostly overhead.
+        if len(features) == 2 and 1 < len(members) <= 4 and features.dtype == jnp.float64:
+            return (members[:, None] * features).sum(axis=-1), members.sum(axis=1)
+        return super().pull_back(coefficients, features, members)
+
     def _classify(self, columns: Array, encoding: Encoding) -> tuple[Array, Array, Array]:
         """Tell which values are observed, (d, B), at an edge, (d, 2, B), and inside, (d, B)."""
         cells, traits = encoding

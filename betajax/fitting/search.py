@@ -24,10 +24,6 @@ _REAL_GAIN = 0.03
 _CLEAR_GAIN = 10
 """On a subsample, only a swap that gains this many of its nats earns more tries."""
 _AFFORDABLE_ROWS = 2**14
-_REFUSALS = 8
-"""The search ends after this many proposals in a row that are not worth a climb."""
-_SURE_REFUSAL = 4
-"""What a refusal counts for when every component is plainly needed."""
 _FAILURES_PER_COMPONENT = 2
 _SWAPS_PER_COMPONENT = 8
 _FRESH, _SWAP, _SHAKE, _DONE = range(4)
@@ -134,7 +130,7 @@ def _try_starts(
     proposals = [_fresh, _swapped if may_swap else _fresh] + [_shaken] * crowded
 
     def next_kind(state: Progress) -> AnyArray:
-        hopeful = (state.refusals < _REFUSALS) & (state.failures < patience)
+        hopeful = (state.refusals <= n_active) & (state.failures < patience)
         swap = hopeful & (state.trial < n_init + most_swaps)
         shake = (state.shakes < most_shakes) & (state.trial < n_init + most_swaps + 4 * most_shakes)
         return xp.where(
@@ -155,7 +151,8 @@ def _try_starts(
         gained = outranks(run, state.best, margin)
         swapped = kind == _SWAP
         progressed = swapped & outranks(run, state.best, progress)
-        refusal = xp.where(in_doubt & whole, 1, _SURE_REFUSAL)
+        # K + 1 refusals end the search, or two if every component is plainly needed.
+        refusal = xp.where(in_doubt & whole, 1, n_active // 2 + 1)
         return Progress(
             best=choose(gained | ((kind == _FRESH) & (state.trial == 0)), run, state.best),
             trial=state.trial + 1,
