@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import sparse, special
 from sklearn.model_selection import GridSearchCV
+from sklearn.utils import ClassifierTags
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import betajax as bj
@@ -38,6 +39,15 @@ class Counts(bj.DirichletMultinomialMixture):
         return np.rint(abs(table * 5)) if not sparse.issparse(table) else abs(table * 5).rint()
 
 
+class TwoCounts(Counts):
+    """The sparse checks take any `predict_proba` for a classifier's, and want two columns of it."""
+
+    def __sklearn_tags__(self):
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags = ClassifierTags(multi_class=False)
+        return tags
+
+
 class Pairs(bj.BetaBinomialMixture):
     def _rows(self, table):
         successes = np.rint(20 * squash(table))
@@ -48,6 +58,8 @@ class Pairs(bj.BetaBinomialMixture):
 # Some checks fit a single row, which rightly warns.
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_scikit_learns_checks(estimator, check):
+    if isinstance(estimator, Counts) and "check_estimator_sparse_" in check.func.__name__:
+        estimator = TwoCounts(2, random_state=0)
     check(estimator)
 
 

@@ -68,8 +68,6 @@ class Logs(NamedTuple):
 class ContinuousFamily(GroupedFamily):
     """A family of rows in the unit cube that map to Dirichlet groups."""
 
-    shakes = 5
-
     @abc.abstractmethod
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
         """Change the variables of `columns`, (d, B)."""

@@ -125,9 +125,14 @@ def _try_starts(
     # With about as many parameters as rows, each row holds on to whichever component it started in.
     per_component = best.step.size // len(active)
     crowded = len(active) > 1 and per_component > 32 and 2 * best.step.size > sketch.weights.size
-    crowded = crowded and summary.family.shakes > 0
-    most_shakes = summary.family.shakes * ((n_active > 1) & crowded)
-    proposals = [_fresh, _swapped if may_swap else _fresh] + [_shaken] * crowded
+    shaky = crowded and summary.family.shakes > 0
+    most_shakes = summary.family.shakes * ((n_active > 1) & shaky)
+    proposals = [_fresh, _swapped if may_swap else _fresh] + [_shaken] * shaky
+
+    def flattery(run: Run) -> AnyArray:
+        # A few rows in thousands of columns gain more from fitting noise than real clusters do.
+        rows = to_host(run.spot.counts) / evidence
+        return evidence * per_component / 2 * (active / xp.maximum(rows - 1, 0.25)).sum()
 
     def next_kind(state: Progress) -> AnyArray:
         hopeful = (state.refusals <= n_active) & (state.failures < patience)
@@ -148,7 +153,8 @@ def _try_starts(
         )
         bar = xp.where(unsound.any(), rules.bar, objective + margin)
         run = climb(summary, run, rules._replace(bar=bar), callback)
-        gained = outranks(run, state.best, margin)
+        handicap = flattery(run) - flattery(state.best) if crowded else 0
+        gained = outranks(run, state.best, margin + handicap)
         swapped = kind == _SWAP
         progressed = swapped & outranks(run, state.best, progress)
         # K + 1 refusals end the search, or two if every component is plainly needed.
