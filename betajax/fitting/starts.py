@@ -75,8 +75,10 @@ def _principal_scores(key: Array, points: AnyArray, weights: Array, active: Arra
         return jnp.linalg.qr(points @ (shares[:, None] * project(axes)))[0]
 
     axes = jax.random.normal(key, (points.shape[0], rank), weights.dtype)
-    scores = project(jax.lax.fori_loop(0, _POWER_STEPS, refine, axes))
-    return (scores * (jnp.arange(rank) < active.sum() + 2)).T
+    # With more columns than rows, the clusters' axes barely stand out, and spare ones are noise.
+    wide = points.shape[0] > points.shape[1]
+    scores = project(jax.lax.fori_loop(0, _POWER_STEPS * (5 if wide else 1), refine, axes))
+    return (scores * (jnp.arange(rank) < active.sum() + (-1 if wide else 2))).T
 
 
 def pick_rows(weights: Array, uniforms: Array) -> Array:
