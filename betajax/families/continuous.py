@@ -257,7 +257,9 @@ class ContinuousFamily(GroupedFamily):
     def embed(self, features: Array, weights: Array, encoding: Encoding) -> Array:
         """Return standardised square roots of u, whose spread hardly depends on their mean."""
         parts, edges, observed = self._split(features, encoding)
-        roots = jnp.sqrt(self.shares(parts, edges)) * self.parts_in_use(encoding.cells)[..., None]
+        # In a bin, the mean of an edge indicator can round to just above 1.
+        roots = jnp.sqrt(jnp.maximum(self.shares(parts, edges), 0))
+        roots *= self.parts_in_use(encoding.cells)[..., None]
         points = roots[:, 0] - roots[:, 1] if self.paired else roots[0]
         return standardise(points, weights, observed)
 
