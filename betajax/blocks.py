@@ -68,10 +68,19 @@ def split_rows(x: AnyArray, *per_row: Array | None) -> tuple[AnyArray, ...]:
     return jax.tree.map(lambda array: array.reshape(n_blocks, size, *array.shape[1:]), arrays)
 
 
-def map_rows(function: Callable[..., Array], x: AnyArray, *per_row: Array | None) -> Array:
-    """Apply a function from rows to one result a row, block by block."""
+def map_rows(function: Callable[..., PyTree], x: AnyArray, *per_row: Array | None) -> PyTree:
+    """Apply a function from rows to arrays with one entry a row, block by block."""
     results = jax.lax.map(lambda block: function(*block), split_rows(x, *per_row))
-    return results.reshape(-1, *results.shape[2:])[: x.shape[0]]
+    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[: x.shape[0]], results)
+
+
+def draw_rows(draw: Callable[..., PyTree], key: Array, n: int, *per_row: Array | None) -> PyTree:
+    """Make `n` random rows by ``draw(key, size, *per_row)``, with a fresh key for each block."""
+
+    def draw_block(rows: Array, *per_row: Array | None) -> PyTree:
+        return draw(jax.random.fold_in(key, rows[:1].sum()), len(rows), *per_row)
+
+    return map_rows(draw_block, jnp.arange(n), *per_row)
 
 
 def sum_blocks(function: Callable[[PyTree], PyTree], blocks: PyTree) -> PyTree:

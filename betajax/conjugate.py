@@ -15,6 +15,7 @@ from jax import Array
 from jax.scipy.special import xlogy
 
 from betajax import marginals
+from betajax.blocks import draw_rows
 from betajax.cells import plain_cells, scaling_error
 from betajax.families import Beta, BetaBinomial, Dirichlet, DirichletMultinomial, Family
 from betajax.families.counts import Table, Terms
@@ -466,7 +467,10 @@ def _interval(shapes: Array, level: Array) -> tuple[Array, Array]:
 
 @functools.partial(jax.jit, static_argnames="n")
 def _draw(key: Array, shapes: Array, n: int) -> Array:
-    return Dirichlet().sample(key, jnp.broadcast_to(shapes, (n, *shapes.shape)), None)
+    def draw(key: Array, size: int) -> Array:
+        return Dirichlet().sample(key, jnp.broadcast_to(shapes, (size, *shapes.shape)), None)
+
+    return draw_rows(draw, key, n)
 
 
 @functools.partial(jnp.vectorize, signature="(k),(),(k)->()")

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from betajax.blocks import map_rows
+from betajax.blocks import draw_rows, map_rows
 from betajax.cells import Cells, Encoding, Traits, plain_cells
 from betajax.families.base import Family
 from betajax.simplex import normalise
@@ -24,6 +24,7 @@ from betajax.validation import (
     as_total_count,
     as_weights,
     check_count,
+    check_key,
     check_rows,
 )
 
@@ -317,14 +318,30 @@ def sample(
     labels : Array, shape (n,)
         The component that each row came from.
     """
+    check_key(key)
     check_mixture(mixture)
-    return _sample(key, mixture, check_count("n", n, 0), as_total_count(total_count))
+    n, totals = check_count("n", n, 0), as_total_count(total_count)
+    if totals is not None:
+        row = (n, mixture.n_columns)[: mixture.family.row_rank]
+        if totals.ndim > len(row) or any(
+            m not in (1, size) for m, size in zip(totals.shape, row, strict=False)
+        ):
+            raise ValueError(
+                f"total_count has shape {totals.shape}. Give one number, one for each of the {n} "
+                "rows, or for BetaBinomial one a row and column."
+            )
+    return _sample(key, mixture, n, totals)
 
 
 @functools.partial(jax.jit, static_argnames="n")
 def _sample(key: Array, mixture: Mixture, n: int, total_count: Array | None) -> tuple[Array, Array]:
-    label_key, row_key = jax.random.split(key)
-    labels = jax.random.choice(label_key, mixture.n_components, (n,), p=mixture.weights)
-    params = jax.tree.map(lambda leaf: leaf[labels], mixture.params)
-    x = mixture.family.sample(row_key, params, total_count)
-    return (mixture.cells.low + mixture.cells.span * x if x.ndim == 2 else x), labels
+    def draw(key: Array, size: int, totals: Array | None) -> tuple[Array, Array]:
+        label_key, row_key = jax.random.split(key)
+        labels = jax.random.choice(label_key, mixture.n_components, (size,), p=mixture.weights)
+        params = jax.tree.map(lambda leaf: leaf[labels], mixture.params)
+        x = mixture.family.sample(row_key, params, totals)
+        return (mixture.cells.low + mixture.cells.span * x if x.ndim == 2 else x), labels
+
+    if total_count is not None:
+        total_count = jnp.broadcast_to(total_count, (n, *total_count.shape[1:]))
+    return draw_rows(draw, key, n, total_count)

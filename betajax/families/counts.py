@@ -10,6 +10,7 @@ from jax import Array
 from betajax.blocks import SparseRows, padded_size
 from betajax.cells import Cells, Encoding
 from betajax.families.base import Prior, Rule
+from betajax.families.draws import multinomial
 from betajax.families.grouped import GroupedFamily, log_determinant
 from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE, Information
 from betajax.special.elementwise import define_partials
@@ -202,7 +203,7 @@ class CountFamily(GroupedFamily):
         if self.paired and totals.ndim == 1:
             totals = totals[:, None]
         totals = jnp.broadcast_to(totals, params.shape[:-1])
-        return jax.random.multinomial(counts_key, totals, chances, dtype=params.dtype)
+        return multinomial(counts_key, totals, chances)
 
 
 class DirichletMultinomial(CountFamily):

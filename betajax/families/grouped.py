@@ -11,6 +11,7 @@ from jax import Array
 
 from betajax.cells import Cells
 from betajax.families.base import Family, Prior
+from betajax.families.draws import log_gamma
 from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE, Information, minor_mass
 from betajax.tracing import AnyArray, PyTree
 
@@ -139,8 +140,7 @@ class GroupedFamily(Family):
 
     def draw_log_parts(self, key: Array, params: Array) -> Array:
         """Draw the logarithms of one point of each Dirichlet group, shaped like `params`."""
-        # Gamma draws with small shapes underflow; their logarithms do not.
-        return jax.nn.log_softmax(jax.random.loggamma(key, params, dtype=params.dtype), axis=-1)
+        return jax.nn.log_softmax(log_gamma(key, params), axis=-1)
 
     def match_moments(self, counts: Array, first: Array, second: Array) -> Array:
         """Return shapes from the weighted sums of the parts and of their squares.

@@ -1,0 +1,136 @@
+"""Random Gamma and multinomial variables, drawn for whole arrays at once.
+
+JAX's own samplers repeat all their work until the last element is accepted, which on a CPU is five
+to ten times slower than NumPy.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import logit
+
+from betajax.special.gamma import log_rising, polynomial
+
+_LANES = 32
+"""Elements that share a word, which has a bit for each one that still waits for a draw."""
+_SINE = tuple((-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(11))
+"""sin(πu)/u as a series in u², for |u| ≤ ½. XLA does not vectorise its own sine."""
+_FEW_SUCCESSES = 10
+
+
+def _by_rejection(propose: Callable[..., tuple[Any, Array]], key: Array, *params: Array) -> Any:
+    """Repeat `propose`, which returns draws and tells which are rejected, until all have passed.
+
+    After a first round for all elements, a round serves one waiting element in every 32. The rare
+    element that needs many tries therefore costs the others little.
+    """
+    shape, size = params[0].shape, params[0].size
+    tables = [jnp.pad(p.ravel(), (0, -size % _LANES)).reshape(_LANES, -1) for p in params]
+    # The barrier keeps the arithmetic out of the sum below, where XLA would not vectorise it.
+    draws, rejected = jax.lax.optimization_barrier(propose(jax.random.fold_in(key, 0), *tables))
+    lanes, columns = np.arange(_LANES, dtype=np.uint32), np.arange(rejected.shape[1])
+    waiting = (rejected.astype(np.uint32) << lanes[:, None]).sum(axis=0, dtype=np.uint32)
+
+    def retry(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+        turn, waiting, draws = state
+        lowest = waiting & -waiting
+        # Where none waits this is lane 32, which does not exist, so the draw is dropped.
+        place = jax.lax.population_count(lowest - 1), columns
+        new, rejected = propose(jax.random.fold_in(key, turn), *(table[place] for table in tables))
+        draws = jax.tree.map(lambda old, one: old.at[place].set(one, mode="drop"), draws, new)
+        return turn + 1, jnp.where(rejected, waiting, waiting ^ lowest), draws
+
+    draws = jax.lax.while_loop(lambda state: state[1].any(), retry, (1, waiting, draws))[2]
+    return jax.tree.map(lambda table: table.ravel()[:size].reshape(shape), draws)
+
+
+def _propose_gamma(key: Array, shapes: Array) -> tuple[tuple[Array, Array], Array]:
+    """Try Marsaglia and Tsang's cube of a normal variable, for shapes of at least 1."""
+    radius, angle, height = jax.random.uniform(key, (3, *shapes.shape), shapes.dtype)
+    centre, angle = shapes - 1 / 3, angle - 0.5
+    t = jnp.sqrt(-2 / 9 * jnp.log(1 - radius) / centre) * angle * polynomial(_SINE, angle**2)
+    log_root = jnp.log1p(t)
+    log_chance = jnp.minimum(3 * centre * (log_root - t * (1 - t * (1 / 2 - t / 3))), 0)
+    margin = log_chance - jnp.log(1 - height)
+    return (jnp.log(centre) + 3 * log_root, margin), (t <= -1) | (margin < 0)
+
+
+@jax.custom_jvp
+def _follow_shapes(shapes: Array, logs: Array) -> Array:
+    """Return the logarithms of the draws, which move with the shapes so as to keep their rank."""
+    return logs
+
+
+_follow_shapes.defjvps(
+    lambda dot, _, a, logs: dot * (jax.lax.random_gamma_grad(a, jnp.exp(logs)) * jnp.exp(-logs)),
+    None,
+)
+
+
+def log_gamma(key: Array, shapes: Array) -> Array:
+    """Draw the logarithms of Gamma variables, which do not underflow as the variables would."""
+    # G(a) = G(a + 1)·exp(−E/a). An accepted draw's margin is exponential, so it serves as E.
+    small = shapes < 1
+    raised = jnp.where(small, shapes + 1, shapes)
+    logs, margins = _by_rejection(_propose_gamma, key, jax.lax.stop_gradient(raised))
+    return _follow_shapes(raised, logs) - jnp.where(small, margins / shapes, 0)
+
+
+def _propose_binomial(key: Array, n: Array, p: Array) -> tuple[Array, Array]:
+    """Try Hörmann's transformed rejection, which needs p ≤ ½ and n·p ≥ 10."""
+    place, height = jax.random.uniform(key, (2, *n.shape), n.dtype)
+    spread, inside = jnp.sqrt(n * p * (1 - p)), jnp.minimum(place, 1 - place)
+    b = 1.15 + 2.53 * spread
+    a = 0.0248 * b + 0.01 * p - 0.0873
+    k = jnp.floor((2 * a / inside + b) * (place - 0.5) + n * p + 0.5)
+    mode = jnp.floor((n + 1) * p)
+    low, gap = jnp.minimum(k, mode), abs(k - mode)
+    # The log ratio of the probabilities of low + gap and of low.
+    rise = log_rising(n - low - gap + 1, gap) - log_rising(low + 1, gap) + gap * logit(p)
+    level = jnp.log(height * (2.83 + 5.1 / b) * spread / (a / inside**2 + b))
+    too_high = level > jnp.sign(k - mode) * rise
+    return k, (n * p >= _FEW_SUCCESSES) & ((k < 0) | (k > n) | too_high)
+
+
+def _count_up(key: Array, n: Array, p: Array) -> Array:
+    """Invert the binomial distribution function term by term, which suits a small n·p."""
+    odds = p / (1 - p)
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        k, mass, left, count = state
+        mass *= (n - k) * odds / (k + 1)
+        # Where rounding has left a little over, the vanishing terms end the count.
+        goes_on = (left > 0) & (mass > np.finfo(n.dtype).eps / 16)
+        return k + 1, mass, jnp.where(goes_on, left - mass, 0), count + goes_on
+
+    mass = jnp.exp(n * jnp.log1p(-p))
+    start = (jnp.zeros((), n.dtype), mass, jax.random.uniform(key, n.shape, n.dtype) - mass, 0 * n)
+    return jax.lax.while_loop(lambda state: (state[2] > 0).any(), step, start)[3]
+
+
+def _binomial(key: Array, n: Array, p: Array) -> Array:
+    few_key, many_key = jax.random.split(key)
+    minor = jnp.minimum(p, 1 - p)
+    few = n * minor < _FEW_SUCCESSES
+    counted = _count_up(few_key, jnp.where(few, n, 0), minor)
+    k = jnp.where(few, counted, _by_rejection(_propose_binomial, many_key, n, minor))
+    return jnp.where(p > 0.5, n - k, k)
+
+
+def multinomial(key: Array, totals: Array, chances: Array) -> Array:
+    """Share out `totals`, (...), among classes with these `chances`, (..., P)."""
+    chances = jnp.moveaxis(jax.lax.stop_gradient(chances), -1, 0)
+    rests = jax.lax.cumsum(chances, reverse=True)
+    shares = jnp.minimum(chances / jnp.where(rests == 0, 1, rests), 1)
+
+    def take(left: Array, turn: tuple[Array, Array]) -> tuple[Array, Array]:
+        count = _binomial(turn[0], left, turn[1])
+        return left - count, count
+
+    last, counts = jax.lax.scan(take, totals, (jax.random.split(key, len(shares) - 1), shares[:-1]))
+    return jnp.moveaxis(jnp.concatenate([counts, last[None]]), 0, -1)
