@@ -70,6 +70,15 @@ class Traits:
     edges: bool = False
     gaps: bool = False
     ties: bool = False
+    few_levels: bool = False
+    """All values are small multiples of their step, so a family may look them up in a table."""
+    exact: bool = False
+    """The result goes to the user, so a family must not trade digits for speed."""
+
+    @property
+    def untied(self) -> "Traits":
+        """The traits for reading each inner value as a point, not as a cell."""
+        return Traits(self.edges, self.gaps)
 
 
 class Encoding(NamedTuple):

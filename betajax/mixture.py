@@ -182,7 +182,7 @@ def take_in(
     data = data._replace(log_priors=as_log_priors(row_prior, None, x, mixture.n_components))
     if pad and not is_traced(data):
         data = data.padded()
-    return mixture, data, dataclasses.replace(traits, ties=traits.ties and ties)
+    return mixture, data, traits if ties else traits.untied
 
 
 @jax.jit
@@ -211,13 +211,14 @@ def row_weights(data: Checked) -> Array:
 @functools.partial(jax.jit, static_argnames="answer")
 def score_rows(mixture: Mixture, data: Checked, traits: Traits, answer: str) -> Array:
     """Return "log_prob", (N,), "responsibilities", (N, K), or the likeliest "labels", (N,)."""
+    traits = dataclasses.replace(traits, exact=answer != "labels")
     family, encoding = mixture.family, encoding_of(mixture, traits)
     coefficients = family.coefficients(family.natural(mixture.params, encoding.cells), encoding)
     priors = log_weights(mixture.weights)[:, None]
 
     def score(block: AnyArray, log_priors: Array | None) -> Array:
         features, offset = family.features(block, encoding)
-        evaluate = family.log_densities if answer == "labels" else family.exact_log_densities
+        evaluate = family.exact_log_densities if traits.exact else family.log_densities
         joint = evaluate(coefficients, features) + priors
         chex.assert_shape(joint, (mixture.n_components, block.shape[0]))
         if log_priors is not None:

@@ -82,7 +82,7 @@ def score_fit(
 ) -> tuple[Criteria, Array]:
     """Return the criteria, and the log-likelihood behind them."""
     family, params = mixture.family, mixture.params
-    encoding = encoding_of(mixture, Traits(traits.edges, traits.gaps))
+    encoding = encoding_of(mixture, traits.untied)
     coefficients = family.coefficients(family.natural(params, encoding.cells), encoding)
     priors = log_weights(mixture.weights)
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from scipy import integrate, optimize, special, stats
 
 import betajax as bj
-from betajax.families import gaussian_copula, normal_scores
+from betajax.cells import Encoding, Traits
+from betajax.families import gaussian_copula, normal_scores, score_tables
 
 Params = bj.CopulaBeta.Params
 SHAPES = np.array([[[0.6, 6], [8, 5]], [[12, 5], [4, 9]]])
@@ -47,16 +48,17 @@ def scipy_draw(rng, shapes, rho, n):
     return stats.beta(*shapes.T).ppf(special.ndtr(z))
 
 
+@pytest.mark.parametrize("n_points", [N_POINTS, 1000])  # The larger is scored from a table.
 @given(
     st.lists(st.floats(-1, 3), min_size=8, max_size=8),
     st.lists(st.floats(-0.99, 0.99), min_size=2, max_size=2),
 )
-def test_log_prob_matches_scipy(exponents, rhos):
+def test_log_prob_matches_scipy(n_points, exponents, rhos):
     shapes = 10 ** np.reshape(exponents, (2, 2, 2))
     # The second component is wide, so that SciPy's tails do not underflow at the first one's rows.
     shapes[1] = shapes[1].clip(max=5)
     model = mixture(shapes, rhos)
-    x = scipy_draw(np.random.default_rng(0), shapes[0], rhos[0], N_POINTS).clip(1e-9, 1 - 1e-9)
+    x = scipy_draw(np.random.default_rng(0), shapes[0], rhos[0], n_points).clip(1e-9, 1 - 1e-9)
     np.testing.assert_allclose(bj.log_prob(model, x), scipy_log_prob(model, x), 1e-9, 1e-9)
 
 
@@ -84,14 +86,16 @@ def test_scores_far_in_the_tails_and_from_the_table():
     shapes = np.array([[[0.05, 0.1]], [[0.5, 300]], [[7, 4]], [[2000, 900]]])
     x = special.expit(np.r_[-600, -200, np.linspace(-12, 12, 201)])[None]
 
-    grid = normal_scores.nodes(x.dtype)
+    encoding = Encoding(mixture().cells, Traits())
+    grid = score_tables.nodes(x.dtype, encoding.traits)
     points = np.r_[x[0], grid[0]], np.r_[1 - x[0], grid[1]]
 
     @jax.jit
     def both(shapes, x):
         scores = normal_scores.exact_scores(shapes[:, :, None], *points)
-        table = normal_scores.tabulate(scores[..., x.size :])
-        return scores[..., : x.size], normal_scores.interpolate(table, normal_scores.locate(x)[0])
+        table = score_tables.tabulate(scores[..., x.size :], encoding)
+        places = score_tables.locate(x, True, encoding)
+        return scores[..., : x.size], score_tables.look_up(table, places)
 
     exact, (tabulated, _) = both(shapes, x)
     for column in (0, 1, 2, 60):
@@ -260,3 +264,31 @@ def test_online_steps_settle_on_strong_correlations():
         mixture, running = bj.online_step(mixture, running, batch)
     np.testing.assert_allclose(mixture.params.shapes, truth.params.shapes, rtol=0.06)
     np.testing.assert_allclose(mixture.params.correlation, truth.params.correlation, atol=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_table_of_levels_gives_the_statistics_of_the_grid(dtype):
+    x = np.round(255 * scipy_draw(np.random.default_rng(0), SHAPES[0], RHOS[0], 5000)) / 255
+    x = x.astype(dtype)
+    model = mixture().replace(cells=bj.find_cells(x))
+    assert model.family.find_traits(x, model.cells) == Traits(True, False, True, few_levels=True)
+    nudged = np.r_[x, [[0.3, 0.3]]].astype(dtype)
+    assert not model.family.find_traits(nudged, model.cells).few_levels
+
+    whole, halves = bj.e_step(model, x), sum(bj.e_step(model, half) for half in np.split(x, 2))
+    for found, expected in zip(*map(jax.tree.leaves, (whole, halves)), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-4 * np.abs(expected).max())
+
+
+@pytest.mark.slow
+def test_large_8_bit_data_keeps_its_weights_with_its_rows():
+    rng = np.random.default_rng(0)
+    x = np.vstack([scipy_draw(rng, *pair, 10_000) for pair in zip(SHAPES, RHOS, strict=True)])
+    x, weights = np.round(255 * x) / 255, np.repeat([2.0, 3.0], 10_000)
+    result = bj.fit(jax.random.key(0), x, 2, family=bj.CopulaBeta(), sample_weight=weights)
+    np.testing.assert_allclose(result.mixture.weights, WEIGHTS, atol=0.003)
+    np.testing.assert_allclose(result.mixture.params.shapes, SHAPES, rtol=0.05)
+    np.testing.assert_allclose(result.mixture.params.correlation[:, 0, 1], RHOS, atol=0.02)
+    expected = bj.log_likelihood(result.mixture, x, weights)
+    np.testing.assert_allclose(result.log_likelihood, expected, 1e-10)

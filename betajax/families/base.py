@@ -60,7 +60,7 @@ class Family(abc.ABC):
     shakes: ClassVar[int] = 0
     """Fruitless refits to a part of the rows after which a search on a wide table ends."""
     cost: ClassVar[float] = 1
-    """The work for one feature and component, in multiplications. It paces progress reports."""
+    """The work for one feature and component, in multiplications. It sizes searches."""
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_static(cls)
@@ -81,6 +81,10 @@ class Family(abc.ABC):
     def pack(self, x: Any) -> Any:
         """Return the quickest form of a valid NumPy or SciPy table."""
         return x
+
+    def fitting_order(self, x: Any, encoding: Encoding) -> AnyArray | None:
+        """Return an order of the concrete rows that makes passes quicker, if there is one."""
+        return None
 
     def find_cells(
         self, x: AnyArray, weights: AnyArray | None, cells: Cells, resolution: AnyArray | None

@@ -7,7 +7,7 @@ from jax import Array
 from betajax.blocks import FILLER
 from betajax.cells import Cells, Encoding, edge_widths, half_widths, mean_log_shift
 from betajax.families.base import Rule
-from betajax.families.continuous import ContinuousFamily, Logs, refuse_total_count
+from betajax.families.continuous import ContinuousFamily, Logs, classify, refuse_total_count
 from betajax.tracing import AnyArray
 
 
@@ -26,7 +26,7 @@ class Beta(ContinuousFamily):
 
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
         """Return log x and log(1 − x)."""
-        observed, edges, inside = self._classify(columns, encoding)
+        observed, edges, inside = classify(columns, encoding)
         x = jnp.where(inside, columns, FILLER)
         sides = [jnp.log(x), jnp.log1p(-x)]
         if encoding.traits.ties:

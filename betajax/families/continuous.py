@@ -190,15 +190,6 @@ class ContinuousFamily(GroupedFamily):
             return (members[:, None] * features).sum(axis=-1), members.sum(axis=1)
         return super().pull_back(coefficients, features, members)
 
-    def _classify(self, columns: Array, encoding: Encoding) -> tuple[Array, Array, Array]:
-        """Tell which values are observed, (d, B), at an edge, (d, 2, B), and inside, (d, B)."""
-        cells, traits = encoding
-        observed = jnp.broadcast_to(cells.varies[:, None], columns.shape)
-        if traits.gaps:
-            observed &= ~jnp.isnan(columns)
-        lower, upper = (side & observed & traits.edges for side in at_edges(columns, cells))
-        return observed, jnp.stack([lower, upper], axis=1), observed & ~lower & ~upper
-
     def free_to_vary(self, columns: Array) -> Array | bool:
         """Tell which values of `columns`, (d, B), are not settled by the rest of their row."""
         return True
@@ -209,7 +200,7 @@ class ContinuousFamily(GroupedFamily):
         That is exact for independent columns, and close for others. A fitted component is never
         much narrower than a cell, so eight nodes are ample.
         """
-        inside = self._classify(x.T, encoding)[2] & self.free_to_vary(x.T)
+        inside = classify(x.T, encoding)[2] & self.free_to_vary(x.T)
         columns = jnp.where(inside, x.T, FILLER)
         halves = inside * half_widths(columns, encoding.cells.step)
         nodes, node_weights = (v.astype(x.dtype)[:, None] for v in (_NODES, _NODE_WEIGHTS / 2))
@@ -289,6 +280,16 @@ class ContinuousFamily(GroupedFamily):
         scaled = jnp.pad(ridge * shapes**2 / n[..., None], ((0, 0), (0, 0), (0, 1)))
         variances, total_variance, slack = information(shapes, scaled)
         return Information(variances / n[..., None], total_variance / n, slack / n)
+
+
+def classify(columns: Array, encoding: Encoding) -> tuple[Array, Array, Array]:
+    """Tell which values are observed, (d, B), at an edge, (d, 2, B), and inside, (d, B)."""
+    cells, traits = encoding
+    observed = jnp.broadcast_to(cells.varies[:, None], columns.shape)
+    if traits.gaps:
+        observed &= ~jnp.isnan(columns)
+    lower, upper = (side & observed & traits.edges for side in at_edges(columns, cells))
+    return observed, jnp.stack([lower, upper], axis=1), observed & ~lower & ~upper
 
 
 def refuse_total_count(family: Family, total_count: Array | None) -> None:

@@ -1,6 +1,7 @@
 """Beta margins joined by a Gaussian copula."""
 
 import dataclasses
+import functools
 import math
 from typing import ClassVar, NamedTuple, TypeAlias
 
@@ -9,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.blocks import FILLER
-from betajax.cells import Cells, Encoding, Traits, edge_widths, half_widths
-from betajax.families import gaussian_copula, normal_scores
+from betajax.blocks import FILLER, SINGLE_BLOCK
+from betajax.cells import Cells, Encoding, Traits, at_edges, edge_widths
+from betajax.families import gaussian_copula, normal_scores, score_tables
 from betajax.families.base import Family, Prior, Rule
 from betajax.families.beta import Beta
-from betajax.families.continuous import Natural, refuse_total_count
+from betajax.families.continuous import Natural, classify, refuse_total_count
 from betajax.families.copula_step import scoring_step
 from betajax.families.grouped import with_variances
-from betajax.tracing import AnyArray, PyTree
+from betajax.tracing import AnyArray, PyTree, namespace
 
 _LONGEST_STEP = 1.0
 _Terms: TypeAlias = tuple[Natural, gaussian_copula.Dependence]
@@ -50,9 +51,7 @@ class _Features(NamedTuple):
 
     margins: Array
     values: Array
-    places: normal_scores.Places
-    blur: Array | None
-    """The variance of a rounded value within its cell, in intervals of the grid squared."""
+    places: score_tables.Places
     sides: Array | None
     """−1 in the lower edge cell, 1 in the upper one and 0 elsewhere."""
 
@@ -131,19 +130,25 @@ class CopulaBeta(Family):
         return _MARGINS.find_cells(x, weights, cells, resolution)
 
     def find_traits(self, x: AnyArray, cells: Cells) -> Traits:
-        """Look for edge values and steps."""
-        return dataclasses.replace(_MARGINS.find_traits(x, cells), gaps=False)
+        """Look for edge values, steps and levels."""
+        few_levels = namespace(x, cells) is np and score_tables.has_few_levels(x, cells)
+        return dataclasses.replace(_MARGINS.find_traits(x, cells), few_levels=few_levels)
+
+    def fitting_order(self, x: np.ndarray, encoding: Encoding) -> np.ndarray | None:
+        """Put the rows with edge values last, so that few blocks have any."""
+        if not encoding.traits.edges or len(x) <= SINGLE_BLOCK:
+            return None
+        censored = np.logical_or(*at_edges(x.T, encoding.cells)) & encoding.cells.varies[:, None]
+        return np.argsort(functools.reduce(np.logical_or, censored), kind="stable")
 
     def features(self, x: Array, encoding: Encoding) -> tuple[_Features, Array]:
         """Return the features of the margins, and each value's place in the table of scores."""
-        cells, traits = encoding
         margins, offset = _MARGINS.features(x, encoding)
-        _, edges, inside = _MARGINS._classify(x.T, encoding)
+        _, edges, inside = classify(x.T, encoding)
         values = jnp.where(inside, x.T, FILLER)
-        places, pace = normal_scores.locate(values)
-        blur = (inside * half_widths(values, cells.step) * pace) ** 2 / 3 if traits.ties else None
-        sides = edges[:, 1].astype(x.dtype) - edges[:, 0] if traits.edges else None
-        return _Features(margins, values, places, blur, sides), offset
+        sides = edges[:, 1].astype(x.dtype) - edges[:, 0] if encoding.traits.edges else None
+        places = score_tables.locate(values, inside, encoding)
+        return _Features(margins, values, places, sides), offset
 
     # Likelihood
 
@@ -161,37 +166,45 @@ class CopulaBeta(Family):
         widths = edge_widths(encoding.cells)
         lower = np.array([True, False])
         ends = jnp.where(lower, widths, 1 - widths), jnp.where(lower, 1 - widths, widths)
-        # The ends of the edge cells go with the nodes, so that the scores are compiled once.
-        x, y = (
-            jnp.hstack([end, jnp.tile(grid, (len(end), 1))])
-            for end, grid in zip(ends, normal_scores.nodes(shapes.dtype), strict=True)
-        )
-        scores = normal_scores.exact_scores(shapes[:, :, None], x, y)
+        nodes = [
+            jnp.tile(grid, (len(widths), 1))
+            for grid in score_tables.nodes(shapes.dtype, encoding.traits)
+        ]
+        score = functools.partial(normal_scores.exact_scores, shapes[:, :, None])
+        if encoding.traits.exact:
+            # Apart, so that a few rows, which need no table, do not pay for it.
+            at_ends, at_nodes = score(*ends), score(*nodes)
+        else:
+            # Together, so that the scores are compiled once.
+            at_ends, at_nodes = jnp.split(
+                score(*map(jnp.hstack, zip(ends, nodes, strict=True))), [2], axis=-1
+            )
         return _Coefficients(
             _MARGINS.coefficients(margins, Encoding(encoding.cells, Traits())),
             shapes,
             dependence,
-            normal_scores.tabulate(scores[..., 2:]),
+            score_tables.tabulate(at_nodes, encoding),
             # A censored value gives back its margin's normaliser, and is spread over its cell.
             gaussian_copula.Edges(
-                jnp.where(lower, 1, -1) * scores[..., :2],
+                jnp.where(lower, 1, -1) * at_ends,
                 -margins.groups[..., None] - jnp.log(widths),
             ),
         )
 
     def log_densities(self, coefficients: _Coefficients, features: _Features) -> Array:
         """Return the log-densities less the offset, (K, B), with interpolated scores."""
-        scores, slopes = normal_scores.interpolate(coefficients.table, features.places)
+        scores, variances = score_tables.look_up(coefficients.table, features.places)
         densities = _at_scores(coefficients, features, scores)
-        if features.blur is None:
+        if variances is None:
             return densities
         # The mean over a cell, like that of the margins, keeps equal columns from gaining freely.
-        variances = features.blur * slopes**2
         return densities - (coefficients.dependence.excess[..., None] * variances).sum(axis=1) / 2
 
     def exact_log_densities(self, coefficients: _Coefficients, features: _Features) -> Array:
-        """Return the log-densities less the offset, (K, B), with exact scores."""
+        """Return the log-densities less the offset, (K, B), from a fine table or with no table."""
         x = features.values
+        if x.shape[1] > score_tables.EXACT_NODES // 2:
+            return self.log_densities(coefficients, features)
         scores = normal_scores.exact_scores(coefficients.shapes[:, :, None], x, 1 - x)
         return _at_scores(coefficients, features, scores)
 

@@ -9,8 +9,9 @@ from jax import Array
 
 from betajax.families.normal_scores import normal_tail
 
-_CHUNK = 128
+_CHUNKS = 12
 _FEW_ROWS = 1024
+_FEW_COLUMNS = 4
 
 
 class Dependence(NamedTuple):
@@ -36,14 +37,29 @@ def invert(correlation: Array) -> Dependence:
     )
 
 
-def _couple(dependence: Dependence, scores: Array) -> Array:
-    return jnp.matmul(dependence.coupling, scores, precision="highest")
+def _couple(coupling: Array, scores: Array) -> Array:
+    return jnp.matmul(coupling, scores, precision="highest")
+
+
+@jax.custom_jvp
+def _quadratic(coupling: Array, scores: Array) -> Array:
+    return (scores * _couple(coupling, scores)).sum(axis=1)
+
+
+@_quadratic.defjvp
+def _quadratic_jvp(primals: tuple[Array, Array], dots: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Use the symmetry, and spare few columns a thin product, which XLA computes slowly."""
+    scores, coupled = primals[1], _couple(*primals)
+    if scores.shape[1] <= _FEW_COLUMNS:
+        change = (dots[0][..., None] * scores[:, :, None] * scores[:, None]).sum(axis=(1, 2))
+    else:
+        change = (scores * _couple(dots[0], scores)).sum(axis=1)
+    return (scores * coupled).sum(axis=1), change + 2 * (coupled * dots[1]).sum(axis=1)
 
 
 def log_copula(dependence: Dependence, scores: Array) -> Array:
     """Return the log-density of the copula, (K, B), at normal `scores`, (K, d, B)."""
-    quadratic = (scores * _couple(dependence, scores)).sum(axis=1)
-    return -(quadratic + dependence.log_determinant[:, None]) / 2
+    return -(_quadratic(dependence.coupling, scores) + dependence.log_determinant[:, None]) / 2
 
 
 class Edges(NamedTuple):
@@ -66,47 +82,57 @@ def censored_log_copula(dependence: Dependence, edges: Edges, scores: Array, sid
 
     `sides`, (d, B), is −1 in the lower cell, 1 in the upper one and 0 elsewhere.
     """
-    distances = normal_tail(edges.depths)[1]
-    n_rows = sides.shape[1]
-    if n_rows <= _FEW_ROWS:
-        return _integrate(dependence, edges, distances, scores, sides)
+    if sides.shape[1] <= _FEW_ROWS:
+        return _integrate(dependence, edges, scores, sides)
+    # Censored rows cost several times more, so a block without any must not pay for them.
+    integrals = jax.lax.cond(
+        sides.any(),
+        jax.checkpoint(_integrate_censored_rows),
+        lambda *_: jnp.zeros_like(scores[:, 0]),
+        *(dependence, edges, scores, sides),
+    )
+    return jnp.where(sides.any(axis=0), integrals, log_copula(dependence, scores))
 
-    # Censored rows cost several times more, so they are moved together and the others skipped.
+
+def _integrate_censored_rows(
+    dependence: Dependence, edges: Edges, scores: Array, sides: Array
+) -> Array:
+    """Move the censored rows together and `_integrate` them. The other results mean nothing."""
+
     @jax.checkpoint
     def visit(chunk: tuple[Array, Array]) -> Array:
         return jax.lax.cond(
             chunk[1].any(),
-            lambda: _integrate(dependence, edges, distances, *chunk),
+            lambda: _integrate(dependence, edges, *chunk),
             lambda: jnp.zeros_like(chunk[0][:, 0]),
         )
 
-    censored = sides.any(axis=0)
+    censored, n_rows = sides.any(axis=0), sides.shape[1]
     ranks = jnp.cumsum(censored, dtype=jnp.int32) - 1
-    size = n_rows + -n_rows % _CHUNK
+    size = n_rows + -n_rows % _CHUNKS
     rows = jnp.full(size, censored.argmin(), jnp.int32)
     rows = rows.at[jnp.where(censored, ranks, size)].set(np.arange(n_rows, dtype="i4"), mode="drop")
-    chunks = jax.vmap(lambda picks: (scores[..., picks], sides[:, picks]))(rows.reshape(-1, _CHUNK))
-    integrals = jax.lax.map(visit, chunks).swapaxes(0, 1).reshape(len(scores), size)
-    return jnp.where(censored, integrals[:, ranks], log_copula(dependence, scores))
+    chunks = jax.vmap(lambda picks: (scores[..., picks], sides[:, picks]))(
+        rows.reshape(_CHUNKS, -1)
+    )
+    return jax.lax.map(visit, chunks).swapaxes(0, 1).reshape(len(scores), size)[:, ranks]
 
 
-def _integrate(
-    dependence: Dependence, edges: Edges, distances: Array, scores: Array, sides: Array
-) -> Array:
+def _integrate(dependence: Dependence, edges: Edges, scores: Array, sides: Array) -> Array:
     """Return a lower bound that is exact if a row's censored scores are one, or are independent.
 
     It is Jensen's, with each censored score following its normal distribution given the others,
-    cut at its cell's end. There, the other censored scores stand at their mean `distances` from 0.
+    cut at its cell's end. There, the other censored scores stand at their means.
     """
 
     def by_side(pairs: Array) -> Array:
         return jnp.where(sides < 0, pairs[..., :1], pairs[..., 1:])
 
     censored = sides != 0
-    scores = jnp.where(censored, sides * by_side(distances), scores)
+    scores = jnp.where(censored, sides * by_side(normal_tail(edges.depths)[1]), scores)
     precisions = 1 + dependence.excess[..., None]
     spreads = jax.lax.rsqrt(precisions)
-    centres = scores - (scores + _couple(dependence, scores)) / precisions
+    centres = scores - (scores + _couple(dependence.coupling, scores)) / precisions
     log_masses, shifts = normal_tail((by_side(edges.depths) + sides * centres) / spreads)
     scores = jnp.where(censored, centres + sides * spreads * shifts, scores)
     terms = by_side(edges.offsets + jnp.log(spreads)) + log_masses + (shifts**2 - scores**2) / 2

@@ -1,18 +1,12 @@
-"""The normal score z = Φ⁻¹(Iₓ(a, b)) of a Beta variable: exactly, and from a table.
-
-As a function of the logit of x, the score is smooth on a scale of about 1, however narrow the
-distribution. So one fixed grid serves all shapes, and a row's place on it is found once.
-"""
+"""The normal score z = Φ⁻¹(Iₓ(a, b)) of a Beta variable, and its inverse."""
 
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr
-from jax.typing import DTypeLike
 
 from betajax.special import betaincinv
 from betajax.special.elementwise import blockwise
@@ -25,12 +19,6 @@ _TAIL_SERIES = tuple((-1) ** k * float(math.prod(range(1, 2 * k, 2))) for k in r
 """|z|·Φ(z)/φ(z) as a series in 1/z²."""
 
 _NEWTON_STEPS = 3
-
-_N_NODES = 160
-_STENCIL = np.arange(-2, 4)
-_TO_POWERS = np.linalg.inv(np.vander(_STENCIL, increasing=True))
-_EVEN_LOGITS = 4
-"""The nodes are even in asinh(logit/4): dense in the middle, and sparse on the way to 10⁻³⁰⁸."""
 
 _HERMITE_NODES = np.linspace(-7, 7, 281)
 _HERMITE_TERMS = 96
@@ -101,65 +89,3 @@ def hermite_coefficients(shapes: Array) -> Array:
     values = values_at(shapes[..., None, :], sign * z.astype(shapes.dtype))
     centred = sign * (values - shapes[..., :1] / shapes.sum(axis=-1, keepdims=True))
     return jnp.matmul(centred, (basis[1:] * weights).T.astype(shapes.dtype), precision="highest")
-
-
-class Places(NamedTuple):
-    """Where values, (d, B), lie on the grid.
-
-    Attributes
-    ----------
-    interval : (d, B)
-        The index of the grid's interval, counted on through the columns.
-    fraction : (d, B)
-        How far into that interval the value lies.
-    """
-
-    interval: Array
-    fraction: Array
-
-
-def _grid(dtype: DTypeLike) -> tuple[float, float]:
-    """Return the first node and the spacing, in the warped logit."""
-    info = np.finfo(dtype)
-    first = math.asinh((math.log(info.tiny) + 0.5) / _EVEN_LOGITS)
-    last = math.asinh(-math.log(info.eps) / _EVEN_LOGITS)
-    return first, (last - first) / (_N_NODES - 3)
-
-
-def nodes(dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray]:
-    """Return the grid's values of x and of 1 − x."""
-    first, spacing = _grid(dtype)
-    logits = _EVEN_LOGITS * np.sinh(first + spacing * np.arange(_N_NODES))
-    return (1 / (1 + np.exp(-logits))).astype(dtype), (1 / (1 + np.exp(logits))).astype(dtype)
-
-
-def locate(x: Array) -> tuple[Places, Array]:
-    """Return the places of values inside (0, 1), (d, B), and the intervals to a unit of x there."""
-    first, spacing = _grid(x.dtype)
-    logit = jnp.log(x / (1 - x))
-    place = (jnp.arcsinh(logit / _EVEN_LOGITS) - first) / spacing + int(_STENCIL[0])
-    n_intervals = _N_NODES - len(_STENCIL) + 1
-    interval = jnp.clip(place.astype(jnp.int32), 0, n_intervals - 1)
-    column_starts = n_intervals * np.arange(len(x), dtype=np.int32)[:, None]
-    pace = jax.lax.rsqrt(logit**2 + _EVEN_LOGITS**2) / (spacing * x * (1 - x))
-    return Places(interval + column_starts, place - interval), pace
-
-
-def tabulate(scores: Array) -> Array:
-    """Turn the scores at the nodes, (K, d, nodes), into quintics, (intervals, 6, K)."""
-    n_intervals = _N_NODES - len(_STENCIL) + 1
-    windows = scores[..., np.arange(n_intervals)[:, None] + np.arange(len(_STENCIL))]
-    powers = jnp.matmul(windows, _TO_POWERS.T.astype(scores.dtype), precision="highest")
-    return jnp.moveaxis(powers.reshape(len(scores), -1, len(_STENCIL)), 0, -1)
-
-
-def interpolate(table: Array, places: Places) -> tuple[Array, Array]:
-    """Return the scores, (K, d, B), and about their change over one interval."""
-    rows = table.at[places.interval].get(mode="promise_in_bounds")
-    terms = jnp.unstack(rows, axis=2)
-    scores = terms[-1]
-    for term in terms[-2::-1]:
-        scores = scores * places.fraction[..., None] + term
-    return jax.lax.optimization_barrier(
-        (jnp.moveaxis(scores, -1, 0), jnp.moveaxis(terms[1] + terms[2], -1, 0))
-    )

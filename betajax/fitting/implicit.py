@@ -55,6 +55,6 @@ def _optimum_jvp(traits: Traits, primals: PyTree, tangents: PyTree) -> PyTree:
 
     def outputs(point: Array, data: Checked) -> tuple[Mixture, Array]:
         moved = constrain(jax.lax.stop_gradient(mixture), unravel(point))
-        return moved, sum_log_probs(moved, data, Traits(traits.edges, traits.gaps))
+        return moved, sum_log_probs(moved, data, traits.untied)
 
     return (mixture, log_likelihood), jax.jvp(outputs, (point, data), (shift, tangents[1][0]))[1]

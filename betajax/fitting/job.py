@@ -112,11 +112,12 @@ def plan(
     if data.weights is None and namespace(data, log_priors) is not np:
         data = data._replace(weights=_ones(data.x))
     data = data._replace(log_priors=log_priors)
+    encoding = Encoding(cells, traits)
     if namespace(data) is np:
-        data, placement = _pad(family, data, devices)
+        data, placement = _arrange(family, data, encoding, devices)
     history = np.empty(min(2 ** max((max_iter - 1).bit_length(), 10), 2**16), bool)
     fixed = as_fixed(fixed, n_components)
-    encoding, data = Encoding(cells, traits), placement.put(data)
+    data = placement.put(data)
     return Job(family, data, encoding, prior, rules, np.int32(n_init), fixed, history, placement)
 
 
@@ -144,8 +145,12 @@ def _find_cells(family: Family, data: Checked, cells: Cells, resolution: AnyArra
     return family.find_cells(x, weights, cells, resolution)
 
 
-def _pad(family: Family, data: Checked, devices: Any) -> tuple[Checked, Placement]:
-    """Pack the rows, and pad them to a standard size that the devices can share."""
+def _arrange(
+    family: Family, data: Checked, encoding: Encoding, devices: Any
+) -> tuple[Checked, Placement]:
+    """Order and pack the rows, and pad them to a standard size that the devices can share."""
+    if not is_traced(encoding) and (order := family.fitting_order(data.x, encoding)) is not None:
+        data = jax.tree.map(lambda leaf: leaf.take(order, axis=0), data)
     data = data._replace(x=family.pack(data.x))
     devices = devices if devices is not None and isinstance(data.x, np.ndarray) else [None]
     return data.padded(len(devices)), Placement.over(devices)

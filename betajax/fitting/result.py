@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.cells import Cells, Traits
+from betajax.cells import Cells
 from betajax.em import Statistics
 from betajax.fitting.climb import CALM_STEPS, Run
 from betajax.fitting.job import Job
@@ -80,7 +80,7 @@ def conclude(job: Job, run: Run, reorder: AnyArray, unit: AnyArray) -> FitResult
 
     log_likelihood = spot.log_likelihood
     if traits.ties:
-        shared = (assemble(family, weights, params, cells), Traits(traits.edges, traits.gaps))
+        shared = (assemble(family, weights, params, cells), traits.untied)
         log_likelihood = job.placement.sum(
             lambda s, rows: sum_log_probs(s[0], rows, s[1]), shared, job.data
         )

@@ -79,5 +79,5 @@ def fit_chunks(
     result = conclude(job, _mark_unsound(problem, run), reorder, problem.unit)
     if not traits.ties:
         return result
-    exact = add_up(sum_log_probs, result.mixture, Traits(traits.edges, traits.gaps), 1.0)
+    exact = add_up(sum_log_probs, result.mixture, traits.untied, 1.0)
     return result._replace(log_likelihood=jax.device_put(exact))

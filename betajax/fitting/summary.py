@@ -27,7 +27,7 @@ def subsample_sizes(problem: Problem, data: Checked, n_slots: int) -> list[int |
         return [None]
     # Some 40 rows of a component of 1% weight; more if there are many components.
     first = min(n, max(SINGLE_BLOCK, min(256 * n_slots, 2**14)))
-    second = min(n, 2**16, 2**20 // n_slots)
+    second = min(n, int(min(2**16, 2**20 / n_slots) / problem.family.cost**0.5))
     return [first, second] if second > first and n_slots > 1 else [first]
 
 

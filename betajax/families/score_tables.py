@@ -1,0 +1,142 @@
+"""Tables of normal scores, which spare a fit one `betainc` for each row, column and component.
+
+As a function of the logit of x, the score is smooth on a scale of about 1, however narrow the
+distribution. So one fixed grid serves all shapes, and a row's place on it is found once. Data with
+few levels, such as 8-bit pixels, goes a step further and looks its scores up.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from betajax.blocks import FILLER, SINGLE_BLOCK
+from betajax.cells import Cells, Encoding, Traits, half_widths
+from betajax.tracing import AnyArray, namespace
+
+_FITTING_NODES, EXACT_NODES = 160, 1600
+_STENCIL = np.arange(-2, 4)
+_TO_POWERS = np.linalg.inv(np.vander(_STENCIL, increasing=True))
+_EVEN_LOGITS = 4
+"""The nodes are even in asinh(logit/4): dense in the middle, and sparse on the way to 10⁻³⁰⁸."""
+_LEVELS = 256
+_LEVELS_GRID = (-1.3, 0.0553, 48)
+"""Levels lie between 1/255 and 254/255, so they need only the middle of the grid."""
+
+
+class Places(NamedTuple):
+    """Where values lie in a table. All fields are (d, B).
+
+    Attributes
+    ----------
+    interval
+        The index of the grid's interval, or of the level, counted on through the columns.
+    fraction
+        How far into that interval the value lies. None for levels.
+    blur
+        The variance of a rounded value within its cell, in intervals squared. None without ties.
+    """
+
+    interval: Array
+    fraction: Array | None = None
+    blur: Array | None = None
+
+
+def _grid(dtype: DTypeLike, traits: Traits) -> tuple[float, float, int]:
+    """Return the first node and the spacing, in the warped logit, and the number of nodes."""
+    if traits.few_levels:
+        return _LEVELS_GRID
+    info, n_nodes = np.finfo(dtype), EXACT_NODES if traits.exact else _FITTING_NODES
+    first = math.asinh((math.log(info.tiny) + 0.5) / _EVEN_LOGITS)
+    last = math.asinh(-math.log(info.eps) / _EVEN_LOGITS)
+    return first, (last - first) / (n_nodes - 3), n_nodes
+
+
+def nodes(dtype: DTypeLike, traits: Traits) -> tuple[np.ndarray, np.ndarray]:
+    """Return the grid's values of x and of 1 − x."""
+    first, spacing, n_nodes = _grid(dtype, traits)
+    logits = _EVEN_LOGITS * np.sinh(first + spacing * np.arange(n_nodes))
+    return (1 / (1 + np.exp(-logits))).astype(dtype), (1 / (1 + np.exp(logits))).astype(dtype)
+
+
+def _count_steps(cells: Cells) -> AnyArray:
+    """Return how many steps fill each column's range, (d, 1), or 1 if it has no step."""
+    xp = namespace(cells)
+    return xp.round(1 / xp.where(cells.step > 0, cells.step, 1))[:, None]
+
+
+def has_few_levels(x: np.ndarray, cells: Cells) -> bool:
+    """Tell whether a table of levels would cover the rows, and be worth making."""
+    n_steps = _count_steps(cells)[cells.varies]
+    coarse = n_steps.size and ((n_steps > 1) & (n_steps < _LEVELS)).all()
+    if len(x) <= SINGLE_BLOCK or not coarse:
+        return False
+    columns = x.T[cells.varies]
+    levels = columns * n_steps
+    return bool(((abs(levels - levels.round()) < 1e-3) | (columns == FILLER)).all())
+
+
+def _on_grid(x: Array, inside: Array, encoding: Encoding) -> Places:
+    first, spacing, n_nodes = _grid(x.dtype, encoding.traits)
+    logit = jnp.log(x / (1 - x))
+    place = (jnp.arcsinh(logit / _EVEN_LOGITS) - first) / spacing + int(_STENCIL[0])
+    n_intervals = n_nodes - len(_STENCIL) + 1
+    interval = jnp.clip(place.astype(jnp.int32), 0, n_intervals - 1)
+    places = Places(interval + _column_starts(x, n_intervals), place - interval)
+    if not encoding.traits.ties:
+        return places
+    pace = jax.lax.rsqrt(logit**2 + _EVEN_LOGITS**2) / (spacing * x * (1 - x))
+    return places._replace(blur=(inside * half_widths(x, encoding.cells.step) * pace) ** 2 / 3)
+
+
+def _column_starts(x: Array, size: int) -> np.ndarray:
+    return size * np.arange(len(x), dtype=np.int32)[:, None]
+
+
+def locate(x: Array, inside: Array, encoding: Encoding) -> Places:
+    """Return the places of values, (d, B). Those that are not `inside` (0, 1) hold the filler."""
+    if not encoding.traits.few_levels:
+        return _on_grid(x, inside, encoding)
+    levels = jnp.round(inside * x * _count_steps(encoding.cells)).astype(jnp.int32)
+    return Places(levels + _column_starts(x, _LEVELS))
+
+
+def tabulate(scores: Array, encoding: Encoding) -> Array:
+    """Turn the scores at the nodes, (K, d, nodes), into a table for `look_up`.
+
+    It holds quintics, (intervals, 6, K), or else the scores and variances, (2, levels, K).
+    """
+    windows = scores[..., np.arange(scores.shape[-1] - len(_STENCIL) + 1)[:, None] + _STENCIL + 2]
+    powers = jnp.matmul(windows, _TO_POWERS.T.astype(scores.dtype), precision="highest")
+    table = jnp.moveaxis(powers.reshape(len(scores), -1, len(_STENCIL)), 0, -1)
+    if not encoding.traits.few_levels:
+        return table
+    x = np.arange(_LEVELS, dtype=scores.dtype) / _count_steps(encoding.cells)
+    inside = (x > 0) & (x < 1 - 0.5 / _LEVELS)
+    at_levels = look_up(table, _on_grid(jnp.where(inside, x, FILLER), inside, encoding))
+    return jnp.stack(
+        [values.reshape(len(scores), -1).T for values in at_levels if values is not None]
+    )
+
+
+def look_up(table: Array, places: Places) -> tuple[Array, Array | None]:
+    """Return the scores, (K, d, B), and for rounded values their variances within the cells."""
+
+    def pick(table: Array) -> Array:
+        return table.at[places.interval].get(mode="promise_in_bounds")
+
+    if places.fraction is None:
+        scores, variances = pick(table[0]), pick(table[1])
+    else:
+        terms = jnp.unstack(pick(table), axis=2)
+        scores = terms[-1]
+        for term in terms[-2::-1]:
+            scores = scores * places.fraction[..., None] + term
+        slopes = terms[1] + terms[2]
+        variances = None if places.blur is None else places.blur[..., None] * slopes**2
+    by_component = jax.tree.map(lambda values: jnp.moveaxis(values, -1, 0), (scores, variances))
+    return jax.lax.optimization_barrier(by_component)
