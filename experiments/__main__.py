@@ -5,18 +5,19 @@ Run as `python -m experiments [data folder]`. Tables and figures go to results/.
 
 from pathlib import Path
 
-from experiments import credit, medical, report, segmentation, sentiment, synthetic
+from experiments import credit, general, medical, report, segmentation, sentiment, synthetic, tables
 
 
 def main(data: Path | None = None) -> None:
     """Run every experiment whose data is there, and then say which data was missing."""
     synthetic.main()
-    missing = []
-    for experiment in (medical, credit, segmentation, sentiment):
+    missing, results = [], {}
+    for experiment in (medical, credit, general, segmentation, sentiment):
         try:
-            experiment.main(data)
+            results |= experiment.main(data) or {}
         except report.MissingDataError as error:
             missing.append(f"Skipped {experiment.__name__}: {error}")
+    tables.write("medical_and_credit", results)
     if missing:
         raise report.MissingDataError("\n".join(missing))
 

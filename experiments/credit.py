@@ -7,7 +7,7 @@ same applications in two ways, and of Statlog German Credit (Hofmann).
 from pathlib import Path
 
 from experiments import report
-from experiments.tables import Table, compare, read_table
+from experiments.tables import Results, Table, compare, read_table
 
 FILES = {"crx": "crx.data", "Australian": "australian.dat", "German": "german.csv"}
 
@@ -19,9 +19,9 @@ def load(data: Path | None = None) -> dict[str, Table]:
     }
 
 
-def main(data: Path | None = None) -> None:
+def main(data: Path | None = None) -> dict[str, Results]:
     """Write results/credit.md and results/credit.png."""
-    compare("credit", load(data))
+    return compare("credit", load(data))
 
 
 if __name__ == "__main__":

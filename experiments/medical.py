@@ -9,7 +9,7 @@ from pathlib import Path
 from sklearn.datasets import load_breast_cancer
 
 from experiments import report
-from experiments.tables import Table, compare, read_table
+from experiments.tables import Results, Table, compare, read_table
 
 
 def load(data: Path | None = None) -> dict[str, Table]:
@@ -26,9 +26,9 @@ def load(data: Path | None = None) -> dict[str, Table]:
     return tables
 
 
-def main(data: Path | None = None) -> None:
+def main(data: Path | None = None) -> dict[str, Results]:
     """Write results/medical.md and results/medical.png."""
-    compare("medical", load(data))
+    return compare("medical", load(data))
 
 
 if __name__ == "__main__":

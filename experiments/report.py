@@ -14,8 +14,11 @@ RESULTS = Path("results")
 _UCI = "the UCI Machine Learning Repository, https://archive.ics.uci.edu"
 SOURCES = {
     "credit": f"Credit Approval, Statlog Australian Credit and Statlog German Credit in {_UCI}",
-    "medical": f"Breast Cancer Wisconsin (original), Statlog Heart and Haberman in {_UCI}",
-    "general": _UCI,
+    "medical": (
+        "Breast Cancer Wisconsin (original), Statlog Heart, Haberman, Mammographic Mass, Thyroid, "
+        f"Hepatitis and Parkinsons in {_UCI}"
+    ),
+    "general": f"Seeds, Ionosphere, Banknote Authentication, Sonar, Glass and Ecoli in {_UCI}",
     "counts": "the R package DirichletMultinomial (after Holmes, Harris and Quince, 2012)",
     "sentiment": f"Sentiment Labelled Sentences (Kotzias et al., 2015) in {_UCI}",
     "images": (
@@ -37,7 +40,7 @@ def data_argument(description: str | None) -> Path | None:
     return parser.parse_args().data
 
 
-def run(main: Callable[[Path | None], None], description: str | None) -> None:
+def run(main: Callable[[Path | None], object], description: str | None) -> None:
     """Call an experiment from the command line. Missing data ends it without a traceback."""
     try:
         main(data_argument(description))

@@ -5,15 +5,17 @@ defaults, but for `COPULA_TOL`. Nothing is tuned.
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from matplotlib.figure import Figure
+from sklearn.base import BaseEstimator
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_selection import SelectorMixin
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import adjusted_rand_score
@@ -27,7 +29,7 @@ import betajax as bj
 from experiments import report
 
 N_FOLDS = 5
-N_SEEDS = 3
+N_SEEDS = 10
 MAX_COMPONENTS = 4
 COPULA_TOL = 0.3
 """The copula's passes are slow, so it stops about where `GaussianMixture` would: 0.001 a row."""
@@ -43,6 +45,7 @@ GAUSSIAN_MIXTURES: dict[str, Callable[..., Any]] = {
 }
 
 CLUSTERING = "Clustering: adjusted Rand index"
+ALL_COLUMNS = "Clustering with the redundant columns left in"
 LIKELIHOOD = "Held-out log-likelihood per row and column"
 ACCURACY = "Classification: accuracy"
 CHOICES = f"Components chosen, of 1 to {MAX_COMPONENTS}, by MML / BIC / AIC / ICL"
@@ -77,9 +80,34 @@ def _as_numbers(column: np.ndarray) -> np.ndarray:
     return numbers
 
 
+class DropRedundant(SelectorMixin, BaseEstimator):
+    """Drop each column that a coarse column determines, such as "has any" beside "how many".
+
+    Such a pair is one fact told twice. A mixture that takes them for independent spends its
+    components on that, rather than on the clusters. A column is coarse if it has ten rows a value.
+    """
+
+    def fit(self, x: np.ndarray, y: Any = None) -> Self:
+        """Choose the columns. The labels play no part."""
+        codes = [np.unique(column, return_inverse=True)[1] for column in x.T]
+
+        def determines(i: int, j: int) -> bool:
+            n_values = codes[i].max() + 1
+            n_pairs = len(np.unique(codes[i] * len(x) + codes[j]))
+            return i != j and 10 * n_values <= len(x) and n_pairs == n_values
+
+        self.kept_ = np.ones(len(codes), bool)
+        for j in reversed(range(len(codes))):
+            self.kept_[j] = not any(determines(i, j) for i in np.flatnonzero(self.kept_))
+        return self
+
+    def _get_support_mask(self) -> np.ndarray:
+        return self.kept_
+
+
 def unit_scaler() -> Pipeline:
-    """Return the preprocessing of all models: fill gaps with medians, and map to [0, 1]."""
-    return make_pipeline(SimpleImputer(strategy="median"), MinMaxScaler(clip=True))
+    """Return the preprocessing of all models: fill gaps, map to [0, 1] and drop redundancy."""
+    return make_pipeline(SimpleImputer(strategy="median"), MinMaxScaler(clip=True), DropRedundant())
 
 
 def folds(table: Table) -> Iterator[tuple[Table, Table]]:
@@ -127,11 +155,14 @@ def _padded(model: Any, n_rows: int) -> Callable[..., Any]:
 
 def cluster(table: Table) -> Iterator[Finding]:
     """Cluster the whole table into as many groups as it has classes."""
-    x, n_classes = unit_scaler().fit_transform(table.x), len(np.unique(table.y))
+    n_classes = len(np.unique(table.y))
+    x, whole = (steps.fit_transform(table.x) for steps in (unit_scaler(), unit_scaler()[:-1]))
     for name, model in (mixtures(table) | {"k-means": KMeans}).items():
         for seed in range(N_SEEDS):
-            labels = model(n_classes, random_state=seed).fit(x).predict(x)
-            yield CLUSTERING, name, adjusted_rand_score(table.y, labels)
+            for measure, rows in {CLUSTERING: x, ALL_COLUMNS: whole}.items():
+                if measure == CLUSTERING or rows.shape != x.shape:
+                    labels = model(n_classes, random_state=seed).fit(rows).predict(rows)
+                yield measure, name, adjusted_rand_score(table.y, labels)
 
 
 def score_held_out(table: Table) -> Iterator[Finding]:
@@ -150,8 +181,6 @@ def classify(table: Table) -> Iterator[Finding]:
         f"{name}, K = {size}": bj.MixtureClassifier(model(size, random_state=0))
         for size in (1, 2)
         for name, model in mixtures(table).items()
-        # Ten more searches of that size would double the time of the whole experiment.
-        if (name, size) != ("CopulaBeta", 2)
     }
     models["logistic regression"] = make_pipeline(StandardScaler(), LogisticRegression())
     for train, test in folds(table):
@@ -160,13 +189,15 @@ def classify(table: Table) -> Iterator[Finding]:
 
 
 def choose_sizes(table: Table) -> Iterator[Finding]:
-    """Find the number of components that each criterion prefers, for the quicker models."""
+    """Find the number of components that each criterion prefers."""
     x, sizes = unit_scaler().fit_transform(table.x), np.arange(1, MAX_COMPONENTS + 1)
-    sweep = bj.BetaMixture("auto", max_components=MAX_COMPONENTS, random_state=0).fit(x).selection_
-    sound = [fit.status != bj.Status.DEGENERATE for fit in sweep.fits]
-    for criterion in ("mml", "bic", "aic", "icl"):
-        scores = np.where(sound, getattr(sweep.criteria, criterion), np.inf)
-        yield CHOICES, "Beta", sizes[scores.argmin()]
+    for name in BETA_MIXTURES:
+        model = mixtures(table)[name]("auto", max_components=MAX_COMPONENTS, random_state=0)
+        sweep = model.fit(x).selection_
+        sound = [fit.status != bj.Status.DEGENERATE for fit in sweep.fits]
+        for criterion in ("mml", "bic", "aic", "icl"):
+            scores = np.where(sound, getattr(sweep.criteria, criterion), np.inf)
+            yield CHOICES, name, sizes[scores.argmin()]
     for name, model in GAUSSIAN_MIXTURES.items():
         fits = [model(size, random_state=0).fit(x) for size in sizes]
         bic, aic = sizes[np.argmin([[fit.bic(x), fit.aic(x)] for fit in fits], axis=0)]
@@ -204,27 +235,42 @@ def format_tables(results: Mapping[str, Results]) -> list[str]:
 
 def draw(results: Mapping[str, Results]) -> Figure:
     """Plot each model's mean and standard deviation, with a panel a measure."""
-    figure = Figure(figsize=(15, 5), layout="constrained")
+    measures = [m for m in (CLUSTERING, LIKELIHOOD, ACCURACY) if m in next(iter(results.values()))]
+    figure = Figure(figsize=(2 + 4.5 * len(measures), 5), layout="constrained")
     for axes, measure in zip(
-        figure.subplots(1, 3), (CLUSTERING, LIKELIHOOD, ACCURACY), strict=True
+        figure.subplots(1, len(measures), squeeze=False)[0], measures, strict=True
     ):
         for place, (name, found) in enumerate(results.items()):
             models, values = list(found[measure]), np.array(list(found[measure].values()))
-            heights = np.arange(len(models)) + 0.15 * (place - (len(results) - 1) / 2)
+            heights = np.arange(len(models)) + 0.7 * ((place + 0.5) / len(results) - 0.5)
             axes.errorbar(values.mean(1), heights, xerr=values.std(1, ddof=1), fmt="o", label=name)
         axes.set_yticks(range(len(models)), models)
         axes.set_title(measure)
         axes.invert_yaxis()
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(results))
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
 
 
-def compare(name: str, tables: Mapping[str, Table]) -> None:
-    """Run every comparison on every table, and write results/`name`.md and .png."""
+def compare(
+    name: str,
+    tables: Mapping[str, Table],
+    steps: Sequence[Callable[[Table], Iterator[Finding]]] = (
+        cluster,
+        score_held_out,
+        classify,
+        choose_sizes,
+    ),
+) -> dict[str, Results]:
+    """Run the comparisons on every table, and write results/`name`.md and .png."""
     results = {}
     for title, table in tables.items():
-        steps = (cluster, score_held_out, classify, choose_sizes)
         findings = (finding for step in steps for finding in step(table))
         results[title] = collect(tqdm(findings, desc=title, unit=" scores"))
+    write(name, results)
+    return results
+
+
+def write(name: str, results: Mapping[str, Results]) -> None:
+    """Write results/`name`.md and .png."""
     report.write_tables(name, *format_tables(results))
     report.write_figure(name, draw(results))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from experiments import credit, medical, report, tables
+from experiments import credit, general, medical, report, tables
 
 
 def test_reading_codes_and_gaps(tmp_path):
@@ -18,6 +18,13 @@ def test_test_rows_do_not_shape_the_training_rows():
     # In the one fold that holds the outlier out, the training rows still fill [0, 1].
     assert sum(np.median(train.x) > 0.1 for train, _ in splits) == 1
     assert all(((test.x >= 0) & (test.x <= 1)).all() for _, test in splits)
+
+
+def test_redundant_columns_are_dropped():
+    rng = np.random.default_rng(0)
+    number, fine, coin = rng.integers(0, 4, 100), rng.random(100), rng.integers(0, 2, 100)
+    x = np.c_[number > 0, fine, number, coin, 3 - number]
+    np.testing.assert_array_equal(tables.DropRedundant().fit_transform(x), x[:, 1:4])
 
 
 def test_dither_fills_the_cells():
@@ -48,3 +55,4 @@ def test_missing_files(tmp_path, capsys):
 def test_shapes_of_the_public_tables(data_dir):
     shapes = [table.x.shape for table in (medical.load(data_dir) | credit.load(data_dir)).values()]
     assert shapes == [(569, 30), (699, 9), (270, 13), (306, 3), (690, 15), (690, 14), (1000, 20)]
+    assert sum(table.x.shape[1] for table in general.load(data_dir).values()) == 188
