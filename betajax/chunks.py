@@ -8,6 +8,7 @@ import numpy as np
 
 from betajax.cells import Cells
 from betajax.families.base import Family
+from betajax.options import new_cells
 from betajax.validation import (
     Checked,
     InvalidValueError,
@@ -15,7 +16,6 @@ from betajax.validation import (
     as_weights,
     check_rows,
     is_sparse,
-    new_cells,
 )
 
 VALUES_PER_PIECE = 2**20

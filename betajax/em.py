@@ -24,9 +24,10 @@ from betajax.mixture import (
     row_weights,
     take_in,
 )
+from betajax.options import as_prior
 from betajax.simplex import normalise
 from betajax.tracing import PyTree
-from betajax.validation import Checked, as_prior
+from betajax.validation import Checked
 
 
 @jax.tree_util.register_dataclass

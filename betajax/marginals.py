@@ -14,9 +14,10 @@ from betajax.families.beta_margins import beta_crossing_logits, beta_quantile_lo
 from betajax.families.continuous import refuse_total_count
 from betajax.families.count_margins import count_quantile, count_tail
 from betajax.mixture import Mixture, assemble, cast, check_mixture
+from betajax.options import as_index, as_total_count
 from betajax.simplex import normalise
 from betajax.tracing import AnyArray, is_traced
-from betajax.validation import as_floats, as_total_count, check_count
+from betajax.validation import as_floats
 
 
 def mean(
@@ -162,15 +163,6 @@ def thresholds(mixture: Mixture, *, column: int | None = None) -> Array:
             f"Thresholds cut one column, but the mixture has {mixture.n_columns}. Pass column=."
         )
     return _thresholds(mixture, as_index("column", column or 0, mixture.n_columns))
-
-
-def as_index(name: str, index: Any, size: int) -> Any:
-    """Return `index`, or raise `ValueError` if it is concrete and not in range(size)."""
-    if index is None or is_traced(index):
-        return index
-    if check_count(name, index, 0) >= size:
-        raise ValueError(f"{name} must be below {size}; got {index}.")
-    return int(index)
 
 
 def _options(mixture: Mixture, component: Any, total_count: Any) -> tuple[Any, AnyArray | None]:

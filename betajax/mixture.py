@@ -15,18 +15,10 @@ from numpy.typing import ArrayLike
 from betajax.blocks import draw_rows, map_rows
 from betajax.cells import Cells, Encoding, Traits, plain_cells
 from betajax.families.base import Family
+from betajax.options import as_log_priors, as_total_count, check_count, check_key
 from betajax.simplex import normalise
 from betajax.tracing import AnyArray, PyTree, is_traced, jit_unless_on_host, to_host
-from betajax.validation import (
-    Checked,
-    as_log_priors,
-    as_rows,
-    as_total_count,
-    as_weights,
-    check_count,
-    check_key,
-    check_rows,
-)
+from betajax.validation import Checked, as_rows, as_weights, check_rows
 
 _LEAVES = ("weights", "params", "cells")
 

@@ -10,9 +10,10 @@ from betajax.cells import Traits
 from betajax.em import Statistics, expect_rows, maximise, part_way
 from betajax.families.base import Prior
 from betajax.mixture import Mixture, assemble, take_in
+from betajax.options import as_prior
 from betajax.simplex import normalise
 from betajax.tracing import choose, is_traced
-from betajax.validation import Checked, as_prior
+from betajax.validation import Checked
 
 
 def online_step(

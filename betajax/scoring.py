@@ -13,8 +13,9 @@ from betajax.cells import Traits
 from betajax.em import posterior
 from betajax.families.base import Prior
 from betajax.mixture import Mixture, encoding_of, log_weights, row_weights, take_in
+from betajax.options import as_prior
 from betajax.tracing import PyTree
-from betajax.validation import Checked, as_prior
+from betajax.validation import Checked
 
 LAPLACE_PRIOR = (0.1, 0.1)
 """The Gamma prior on the shapes in R's DirichletMultinomial."""

@@ -20,9 +20,10 @@ from betajax.fitting.job import Job, plan
 from betajax.fitting.problem import prepare
 from betajax.fitting.result import FitResult, Status, conclude
 from betajax.mixture import assemble
+from betajax.options import as_prior, check_count, check_key, check_size
 from betajax.scoring import LAPLACE_PRIOR, Criteria, score_fit
 from betajax.tracing import is_traced, to_host
-from betajax.validation import Checked, as_prior, check_count, check_key, check_size
+from betajax.validation import Checked
 
 _CRITERIA = (*Criteria._fields, "cv")
 _FOLDS = 5

@@ -5,7 +5,7 @@ answers Ctrl-C. The same functions run under `jit` and `vmap` through `jax.numpy
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
@@ -68,6 +68,13 @@ def only_if(condition: AnyArray, compute: Callable[[], T], otherwise: T) -> T:
     `lax.cond` would always run both branches there.
     """
     return repeat(lambda s: s[1], lambda _: (compute(), np.False_), (otherwise, condition))[0]
+
+
+def switch(index: AnyArray, branches: Sequence[Callable[..., T]], *operands: PyTree) -> T:
+    """Call one of `branches`: directly, or through `lax.switch` under a trace."""
+    if is_traced(index):
+        return jax.lax.switch(index, branches, *operands)
+    return branches[index](*operands)
 
 
 def choose(condition: AnyArray, if_true: T, if_false: T) -> T:

@@ -13,8 +13,9 @@ from betajax.coordinates import constrain, unconstrain
 from betajax.families.base import Prior
 from betajax.information import information_product, movable
 from betajax.mixture import Mixture, take_in
+from betajax.options import as_prior
 from betajax.tracing import PyTree
-from betajax.validation import Checked, as_prior
+from betajax.validation import Checked
 
 MAX_PARAMETERS = 2_000
 """The information matrix costs one pass over the data for each parameter."""

@@ -11,7 +11,8 @@ from experiments import credit, general, medical, report, segmentation, sentimen
 def main(data: Path | None = None) -> None:
     """Run every experiment whose data is there, and then say which data was missing."""
     synthetic.main()
-    missing, results = [], {}
+    missing = []
+    results: dict[str, tables.Results] = {}
     for experiment in (medical, credit, general, segmentation, sentiment):
         try:
             results |= experiment.main(data) or {}

@@ -94,11 +94,11 @@ class DropRedundant(SelectorMixin, BaseEstimator):
         def determines(i: int, j: int) -> bool:
             n_values = codes[i].max() + 1
             n_pairs = len(np.unique(codes[i] * len(x) + codes[j]))
-            return i != j and 10 * n_values <= len(x) and n_pairs == n_values
+            return i != j and bool(n_pairs == n_values <= len(x) / 10)
 
         self.kept_ = np.ones(len(codes), bool)
         for j in reversed(range(len(codes))):
-            self.kept_[j] = not any(determines(i, j) for i in np.flatnonzero(self.kept_))
+            self.kept_[j] = not any(determines(i, j) for i in np.flatnonzero(self.kept_).tolist())
         return self
 
     def _get_support_mask(self) -> np.ndarray:

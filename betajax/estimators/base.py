@@ -1,41 +1,34 @@
-"""What all the mixture estimators share: it reads frames and keeps results."""
+"""How the mixture estimators fit, and what they keep."""
 
 import contextlib
 import copy
 import warnings
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags, check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils import Tags
 from tqdm import tqdm
 
-from betajax import marginals
-from betajax.estimators.summary import Summary, summarise
-from betajax.families.base import Family
+from betajax.estimators.fitted import FittedMixture, to_numpy
 from betajax.fitting.driver import fit
 from betajax.fitting.job import MAX_ITER, N_INIT, TOL
 from betajax.fitting.result import FitResult, Status
-from betajax.mixture import Mixture, component_means, sample
+from betajax.mixture import Mixture, component_means
 from betajax.online import online_step
-from betajax.prediction import predict
-from betajax.scoring import Criteria, criteria
+from betajax.options import check_count
 from betajax.selection import select
-from betajax.uncertainty import StandardErrors, count_coordinates, standard_errors
-from betajax.validation import InvalidValueError, as_weights, check_count
+from betajax.validation import as_weights
 
 _AUTO_PATIENCE = 3
-_SUMMARY_PARAMETERS = 200
 _ROWS_PER_DEVICE = 50_000
 """With fewer rows than this each, more devices cost more time than they save."""
 
 
-class MixtureEstimator(DensityMixin, BaseEstimator):
+class MixtureEstimator(FittedMixture):
     """A finite mixture fitted by maximum likelihood, with the interface of `GaussianMixture`.
 
     Float32 data is computed in float32, and all other data in float64, whatever JAX's global
@@ -84,7 +77,6 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
         As in scikit-learn.
     """
 
-    family: ClassVar[Family]
     _running: Any
 
     def __init__(
@@ -150,6 +142,12 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
         self.__dict__ = draft.__dict__
         return self
 
+    def fit_predict(
+        self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None
+    ) -> np.ndarray:
+        """Fit the mixture and return the likeliest component of each row, (N,)."""
+        return self.fit(X, y, sample_weight).predict(X)
+
     def partial_fit(
         self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None
     ) -> Self:
@@ -164,7 +162,7 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
             step = online_step(
                 self.mixture_, self._running, x, sample_weight=sample_weight, **self._priors()
             )
-            mixture, self._running = _to_numpy(step)
+            mixture, self._running = to_numpy(step)
             self._keep(mixture)
         return self
 
@@ -184,7 +182,7 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
                 init = self.mixture_ if warm else self.init
                 if warm and self.bounds is None and self.init is None and self.cells is None:
                     options["bounds"] = (0, 1)  # Not those of the previous fit.
-                result = _to_numpy(fit(self._key(), x, self.n_components, init=init, **options))
+                result = to_numpy(fit(self._key(), x, self.n_components, init=init, **options))
                 self.selection_: Any = None
             self._keep(result.mixture)
             weights = as_weights(sample_weight, x)
@@ -210,7 +208,7 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
         chosen = select(
             self._key(), x, sizes, criterion=self.criterion, patience=_AUTO_PATIENCE, **options
         )
-        self.selection_ = _to_numpy(chosen)
+        self.selection_ = to_numpy(chosen)
         return self.selection_.best
 
     def _keep(self, mixture: Mixture) -> None:
@@ -240,37 +238,6 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
             return
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
-    def _key(self) -> jax.Array:
-        return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
-
-    def _rows(self, table: Any) -> Any:
-        """Arrange a validated table as the family's rows."""
-        return table
-
-    @contextlib.contextmanager
-    def _reading(self, X: ArrayLike, *, reset: bool = False, dtype: Any = None) -> Iterator[Any]:
-        """Yield `X` as an array. Inside, JAX computes in its dtype and errors name its columns."""
-        if not reset:
-            check_is_fitted(self)
-        table = validate_data(
-            self,
-            X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X,
-            reset=reset,
-            accept_sparse="csr" if self.family.takes_sparse else False,
-            dtype=dtype or [np.float64, np.float32],
-            ensure_all_finite=False,
-            allow_nd=self.family.row_rank > 1,
-        )
-        try:
-            with jax.enable_x64(table.dtype == np.float64):
-                # A memory map stays one, so that it is read piece by piece.
-                yield self._rows(
-                    X if isinstance(X, np.memmap) and X.dtype == table.dtype else table
-                )
-        except InvalidValueError as error:
-            names = getattr(self, "feature_names_in_", None)
-            raise error.named(None if names is None else names[:: self.family.row_rank]) from None
-
     @contextlib.contextmanager
     def _progress(self) -> Iterator[Any]:
         """Yield a callback that moves a progress bar, or None."""
@@ -284,132 +251,3 @@ class MixtureEstimator(DensityMixin, BaseEstimator):
                 bar.update(n_passes)
 
             yield show
-
-    def _predict(self, X: ArrayLike, answer: str) -> np.ndarray:
-        with self._reading(X) as x:
-            return predict(self.mixture_, x, answer)
-
-    def fit_predict(
-        self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None
-    ) -> np.ndarray:
-        """Fit the mixture and return the likeliest component of each row, (N,)."""
-        return self.fit(X, y, sample_weight).predict(X)
-
-    def predict(self, X: ArrayLike) -> np.ndarray:
-        """Return the likeliest component of each row, (N,)."""
-        return self._predict(X, "labels").astype(np.intp, copy=False)
-
-    def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """Return the posterior probability of each component for each row, (N, K)."""
-        return self._predict(X, "responsibilities")
-
-    def score_samples(self, X: ArrayLike) -> np.ndarray:
-        """Return the log-density of each row, (N,)."""
-        return self._predict(X, "log_prob")
-
-    def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
-        """Return the mean log-density of the rows."""
-        with self._reading(X) as x:
-            weights = as_weights(sample_weight, x, need_some=True)
-            if weights is not None:
-                x, weights = x[weights > 0], weights[weights > 0]
-            scores = predict(self.mixture_, x, "log_prob")
-        return float(np.average(scores.astype(float), weights=weights))
-
-    def criteria(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> Criteria:
-        """Return all the criteria on `X`, as floats. Lower is better."""
-        with self._reading(X) as x:
-            scores = criteria(
-                self.mixture_, x, sample_weight=sample_weight, shape_prior=self.shape_prior
-            )
-        return jax.tree.map(float, scores)
-
-    def bic(self, X: ArrayLike) -> float:
-        """Return the Bayesian information criterion on `X`."""
-        return float(self.criteria(X).bic)
-
-    def aic(self, X: ArrayLike) -> float:
-        """Return Akaike's information criterion on `X`."""
-        return float(self.criteria(X).aic)
-
-    def mml(self, X: ArrayLike) -> float:
-        """Return the message length of `X`, in nats."""
-        return float(self.criteria(X).mml)
-
-    def icl(self, X: ArrayLike) -> float:
-        """Return the integrated completed likelihood criterion on `X`."""
-        return float(self.criteria(X).icl)
-
-    def standard_errors(
-        self, X: ArrayLike, sample_weight: ArrayLike | None = None
-    ) -> StandardErrors:
-        """Return standard errors, given the training data. See `betajax.standard_errors`."""
-        with self._reading(X) as x:
-            return _to_numpy(
-                standard_errors(self.mixture_, x, sample_weight=sample_weight, **self._priors())
-            )
-
-    def summary(
-        self, X: ArrayLike | None = None, sample_weight: ArrayLike | None = None
-    ) -> Summary:
-        """Return a readable table of the fit.
-
-        The estimator keeps no data, so pass the training rows to get the criteria too, and the
-        standard errors if the model has at most 200 parameters.
-        """
-        check_is_fitted(self)
-        if X is None:
-            return summarise(self, None, None)
-        small = count_coordinates(self.mixture_) <= _SUMMARY_PARAMETERS
-        errors = self.standard_errors(X, sample_weight) if small else None
-        return summarise(self, self.criteria(X, sample_weight), errors)
-
-    def _priors(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("weight_concentration_prior", "shape_prior")}
-
-    def _ask(self, question: Any, *args: Any, **options: Any) -> Any:
-        """Call a function of the fitted mixture, in the mixture's dtype."""
-        check_is_fitted(self)
-        with jax.enable_x64(self.weights_.dtype == np.float64):
-            return _to_numpy(question(self.mixture_, *args, **options))
-
-    def _ask_about(self, question: Any, X: ArrayLike, **options: Any) -> np.ndarray:
-        """Call a function of the fitted mixture and of one value a column."""
-        if hasattr(X, "columns") and self.family.row_rank == 1:
-            validate_data(self, X, reset=False, skip_check_array=True)
-        return self._ask(question, np.asarray(X), **options)
-
-    def sample(
-        self, n_samples: int = 1, *, total_count: ArrayLike | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return random rows, (n_samples, d), and their components. See `betajax.sample`."""
-        n = check_count("n_samples", n_samples, 1)
-        return self._ask(lambda mixture: sample(self._key(), mixture, n, total_count=total_count))
-
-    def mean(self, **options: Any) -> np.ndarray:
-        """Return the mixture's mean, (d,). See `betajax.mean`."""
-        return self._ask(marginals.mean, **options)
-
-    def covariance(self, **options: Any) -> np.ndarray:
-        """Return the mixture's covariance, (d, d). See `betajax.covariance`."""
-        return self._ask(marginals.covariance, **options)
-
-    def cdf(self, X: ArrayLike, **options: Any) -> np.ndarray:
-        """Return each column's distribution function, shaped like `X`. See `betajax.cdf`."""
-        return self._ask_about(marginals.cdf, X, **options)
-
-    def sf(self, X: ArrayLike, **options: Any) -> np.ndarray:
-        """Return each column's survival function, shaped like `X`. See `betajax.sf`."""
-        return self._ask_about(marginals.sf, X, **options)
-
-    def ppf(self, q: ArrayLike, **options: Any) -> np.ndarray:
-        """Return each column's quantiles, shaped like `q`. See `betajax.ppf`."""
-        return self._ask_about(marginals.ppf, q, **options)
-
-    def thresholds(self, **options: Any) -> np.ndarray:
-        """Return the cut points between components, (K − 1,). See `betajax.thresholds`."""
-        return self._ask(marginals.thresholds, **options)
-
-
-def _to_numpy(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, jax.Array) else leaf, tree)

@@ -11,9 +11,10 @@ from scipy.special import log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.utils import Tags, _safe_indexing, get_tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
+from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from betajax.estimators.base import MixtureEstimator
+from betajax.estimators.fitted import read_table
 from betajax.fitting.driver import find_cells
 from betajax.validation import as_weights
 
@@ -103,7 +104,7 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
             )
         if sample_weight is not None and not has_fit_parameter(self.estimator, "sample_weight"):
             raise ValueError(f"{type(self.estimator).__name__} does not take sample_weight.")
-        table, labels = self._validate(X, y=y)
+        table, labels = read_table(self, X, y=y, allow_nd=True)
         check_classification_targets(labels)
         weights = as_weights(sample_weight, table, need_some=True)
         counted = np.ones(len(labels), bool) if weights is None else weights > 0
@@ -131,18 +132,6 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
                 error.add_note(f"Raised while fitting class {label!r}, of {len(rows)} row(s).")
                 raise
 
-    def _validate(self, X: Any, **options: Any) -> Any:
-        """Check the table's form and names. Its values are left to the mixtures."""
-        return validate_data(
-            self,
-            X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X,
-            accept_sparse="csr" if get_tags(self).input_tags.sparse else False,
-            dtype=[np.float64, np.float32],
-            ensure_all_finite=False,
-            allow_nd=True,
-            **options,
-        )
-
     def _keep_frame(self, X: Any, table: Any) -> Any:
         """Prefer a frame to its values, so that the mixtures' errors can name its columns."""
         return X if hasattr(self, "feature_names_in_") and hasattr(X, "columns") else table
@@ -169,7 +158,7 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
     def predict_joint_log_proba(self, X: ArrayLike) -> np.ndarray:
         """Return log P(class) + log p(row | class), (N, C)."""
         check_is_fitted(self)
-        X = self._keep_frame(X, self._validate(X, reset=False))
+        X = self._keep_frame(X, read_table(self, X, reset=False, allow_nd=True))
         densities = np.column_stack([mixture.score_samples(X) for mixture in self.estimators_])
         with np.errstate(divide="ignore"):
             return densities + np.log(self.class_prior_).astype(densities.dtype)

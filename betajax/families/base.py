@@ -50,7 +50,8 @@ class Family(abc.ABC):
     """Whether `pack` takes a SciPy sparse table."""
     counts_trials: ClassVar[bool] = False
     """Whether a row counts the outcomes of trials, whose chances `means` describes."""
-
+    is_composition: ClassVar[bool] = False
+    """Whether a row's columns are parts of one whole."""
     takes_gaps: ClassVar[bool] = False
     """Whether NaN entries are left out rather than refused."""
     takes_shape_prior: ClassVar[bool] = True
@@ -208,6 +209,10 @@ class Family(abc.ABC):
         return cost, cost
 
     # Questions
+
+    def chance_family(self) -> "Family":
+        """Return the family of the chances behind counts, with the same `params`, or this one."""
+        return self
 
     def means(self, params: PyTree) -> Array:
         """Return each component's mean on the unit scale, (K, d)."""

@@ -9,7 +9,9 @@ from jax import Array
 
 from betajax.blocks import SparseRows, padded_size
 from betajax.cells import Cells, Encoding
-from betajax.families.base import Prior, Rule
+from betajax.families.base import Family, Prior, Rule
+from betajax.families.beta import Beta
+from betajax.families.dirichlet import Dirichlet
 from betajax.families.draws import multinomial
 from betajax.families.grouped import GroupedFamily, log_determinant
 from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE, Information
@@ -89,7 +91,7 @@ class CountFamily(GroupedFamily):
         """Refuse whatever is not a count."""
         if not is_traced(cells) and ((cells.low != 0) | (cells.span != 1)).any():
             raise ValueError(f"bounds do not apply to the counts that {self} models.")
-        other = "Beta" if self.paired else "Dirichlet"
+        other = type(self.chance_family()).__name__
         return [
             Rule(x != x, "but counts cannot be missing. Use zeros where nothing was counted."),
             Rule(x < 0, "but counts cannot be negative."),
@@ -193,6 +195,10 @@ class CountFamily(GroupedFamily):
         )
         return jnp.maximum(log_ratio, shapes.shape[-1] * jnp.log1p(counts[:, None] / 12)) / 2
 
+    def chance_family(self) -> Family:
+        """Return the family whose draws are the chances of a row."""
+        return Beta() if self.paired else Dirichlet()
+
     def sample(self, key: Array, params: Array, total_count: Array | None) -> Array:
         """Draw one row of counts from each of the components in `params`."""
         if total_count is None:
@@ -213,6 +219,7 @@ class DirichletMultinomial(CountFamily):
     """
 
     takes_sparse = True
+    is_composition = True
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         """Refuse a single column."""
@@ -260,3 +267,9 @@ class BetaBinomial(CountFamily):
             raise ValueError(
                 f"BetaBinomial needs (successes, failures) on the last axis; got shape {shape}."
             )
+
+
+def count_family(prior: Family) -> Family | None:
+    """Return the family of the counts for which `prior` is conjugate, if there is one."""
+    families = BetaBinomial(), DirichletMultinomial()
+    return next((family for family in families if family.chance_family() == prior), None)

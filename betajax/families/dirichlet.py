@@ -25,6 +25,8 @@ class Dirichlet(ContinuousFamily):
     `params` has shape (K, d). Rows are renormalised, and exact zeros are censored.
     """
 
+    is_composition = True
+
     def check_shape(self, shape: tuple[int, ...]) -> None:
         """Refuse a single column."""
         if shape[1] < 2:

@@ -45,7 +45,8 @@ def _by_rejection(propose: Callable[..., tuple[Any, Array]], key: Array, *params
         draws = jax.tree.map(lambda old, one: old.at[place].set(one, mode="drop"), draws, new)
         return turn + 1, jnp.where(rejected, waiting, waiting ^ lowest), draws
 
-    draws = jax.lax.while_loop(lambda state: state[1].any(), retry, (1, waiting, draws))[2]
+    start = (jnp.array(1), waiting, draws)
+    draws = jax.lax.while_loop(lambda state: state[1].any(), retry, start)[2]
     return jax.tree.map(lambda table: table.ravel()[:size].reshape(shape), draws)
 
 
@@ -109,7 +110,8 @@ def _count_up(key: Array, n: Array, p: Array) -> Array:
         return k + 1, mass, jnp.where(goes_on, left - mass, 0), count + goes_on
 
     mass = jnp.exp(n * jnp.log1p(-p))
-    start = (jnp.zeros((), n.dtype), mass, jax.random.uniform(key, n.shape, n.dtype) - mass, 0 * n)
+    left = jax.random.uniform(key, n.shape, n.dtype) - mass
+    start: tuple[Array, ...] = (jnp.zeros((), n.dtype), mass, left, jnp.zeros_like(n))
     return jax.lax.while_loop(lambda state: (state[2] > 0).any(), step, start)[3]
 
 

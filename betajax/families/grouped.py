@@ -12,7 +12,8 @@ from jax import Array
 from betajax.cells import Cells
 from betajax.families.base import Family, Prior
 from betajax.families.draws import log_gamma
-from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE, Information, minor_mass
+from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE, Information
+from betajax.special.gamma import sum_of_others
 from betajax.tracing import AnyArray, PyTree
 
 _LOG_PRIOR_RANGE = math.log(math.log(1e8))
@@ -165,10 +166,7 @@ class GroupedFamily(Family):
 
 def against_the_rest(shapes: Array) -> Array:
     """Pair each shape with the sum of the others on the last axis, (..., P, 2)."""
-    largest = jnp.arange(shapes.shape[-1]) == jnp.argmax(shapes, axis=-1, keepdims=True)
-    minor = minor_mass(shapes)[..., None]
-    rest = jnp.where(largest, minor, shapes.sum(axis=-1, keepdims=True) - shapes)
-    return jnp.stack([shapes, rest], axis=-1)
+    return jnp.stack([shapes, sum_of_others(shapes)], axis=-1)
 
 
 def with_variances(shapes: Array, cross: Array | float) -> Array:

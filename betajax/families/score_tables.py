@@ -129,6 +129,7 @@ def look_up(table: Array, places: Places) -> tuple[Array, Array | None]:
     def pick(table: Array) -> Array:
         return table.at[places.interval].get(mode="promise_in_bounds")
 
+    variances: Array | None
     if places.fraction is None:
         scores, variances = pick(table[0]), pick(table[1])
     else:

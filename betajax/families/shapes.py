@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from betajax.special.gamma import mean_logs, stirling_slope
+from betajax.special.gamma import mean_logs, stirling_slope, sum_of_others
 
 MIN_SHAPE = 1e-6
 MAX_SHAPE = 1e15
@@ -63,15 +63,11 @@ def information(
     )
 
 
-def minor_mass(shapes: Array) -> Array:
-    """Return the sum of all shapes but the largest, which is what rounding errors grow with."""
-    largest = jnp.arange(shapes.shape[-1]) == jnp.argmax(shapes, axis=-1, keepdims=True)
-    return jnp.where(largest, 0, shapes).sum(axis=-1)
-
-
 def is_collapsed(shapes: Array) -> Array:
     """Tell whether the distribution is about as narrow as the solver allows."""
-    return minor_mass(shapes) * least_gap(shapes.dtype) > (shapes.shape[-1] - 1) / 4
+    # Rounding errors grow with the sum of all shapes but the largest.
+    minor_mass = sum_of_others(shapes).min(axis=-1)
+    return minor_mass * least_gap(shapes.dtype) > (shapes.shape[-1] - 1) / 4
 
 
 def _widen(logs: Array, present: Array) -> Array:

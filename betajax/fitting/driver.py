@@ -16,8 +16,9 @@ from betajax.fitting.job import MAX_ITER, N_INIT, TOL, look_at, plan
 from betajax.fitting.result import FitResult
 from betajax.fitting.streaming import fit_chunks
 from betajax.mixture import Mixture, cast, check_mixture
+from betajax.options import as_resolution, check_count, check_key, new_cells
 from betajax.tracing import is_traced, to_host
-from betajax.validation import as_resolution, as_rows, check_count, check_key, new_cells
+from betajax.validation import as_rows
 
 
 def fit(

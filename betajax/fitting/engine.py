@@ -13,7 +13,8 @@ from betajax.fitting.implicit import attach_derivatives
 from betajax.fitting.job import Job
 from betajax.fitting.problem import Problem, prepare
 from betajax.fitting.result import FitResult, conclude
-from betajax.fitting.search import outranks, search
+from betajax.fitting.search import search
+from betajax.fitting.trials import outranks
 from betajax.mixture import Mixture
 from betajax.tracing import AnyArray, choose, only_if, to_host
 

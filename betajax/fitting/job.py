@@ -8,23 +8,19 @@ import numpy as np
 
 from betajax.cells import Cells, Encoding, Traits
 from betajax.families.base import Family, Prior
-from betajax.sharding import Placement
-from betajax.tracing import AnyArray, is_spread, is_traced, jit_unless_on_host, namespace, to_host
-from betajax.validation import (
-    Checked,
+from betajax.options import (
     as_cells,
     as_fixed,
-    as_floats,
     as_log_priors,
     as_prior,
     as_resolution,
-    as_rows,
-    as_weights,
     check_count,
-    check_rows,
     check_size,
     new_cells,
 )
+from betajax.sharding import Placement
+from betajax.tracing import AnyArray, is_spread, is_traced, jit_unless_on_host, namespace, to_host
+from betajax.validation import Checked, as_floats, as_rows, as_weights, check_rows
 
 N_INIT = 2
 TOL = 1e-3

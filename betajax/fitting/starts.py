@@ -110,6 +110,7 @@ def _seed(sketch: Sketch, uniforms: Array) -> Array:
     return jax.lax.scan(add_centre, jnp.full_like(weights, 1e12), draws)[1]
 
 
+@jax.jit
 def fresh_start(summary: Problem, sketch: Sketch, trial: Array) -> tuple[Array, PyTree]:
     """Return the weights and parameters of one start."""
     block = summary.block

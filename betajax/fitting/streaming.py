@@ -18,8 +18,8 @@ from betajax.fitting.job import plan
 from betajax.fitting.problem import prepare
 from betajax.fitting.result import FitResult, conclude
 from betajax.mixture import Mixture, cast, sum_log_probs
+from betajax.options import as_resolution, new_cells
 from betajax.tracing import PyTree, is_traced, to_host
-from betajax.validation import as_resolution, new_cells
 
 _next_mixture = jax.jit(climb.next_mixture)
 _absorb = jax.jit(climb.absorb)

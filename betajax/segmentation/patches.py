@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
-from betajax.validation import check_count
+from betajax.options import check_count
 
 MAX_PATCHES = 2**14
 FEATURE_STEP = 2.0**-10

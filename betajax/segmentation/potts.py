@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from betajax.options import check_count
 from betajax.tracing import AnyArray, is_traced
-from betajax.validation import as_floats, check_count
+from betajax.validation import as_floats
 
 STRENGTH = 10.0
 RADIUS = 3.0

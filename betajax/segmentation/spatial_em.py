@@ -11,9 +11,9 @@ from betajax.families import Beta, CopulaBeta
 from betajax.families.base import Family
 from betajax.fitting.driver import find_cells, fit
 from betajax.mixture import responsibilities
+from betajax.options import check_count
 from betajax.segmentation.patches import FEATURE_STEP, MAX_PATCHES, patch_features, pixel_labels
 from betajax.segmentation.potts import N_SWEEPS, RADIUS, STRENGTH, check_prior, potts_prior, smooth
-from betajax.validation import check_count
 
 _TOL_PER_PATCH = 1e-3
 """The plain fit is only a start, so it need not be exact."""

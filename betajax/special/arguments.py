@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 Numbers = ArrayLike | Sequence[Any]
 
 
-def as_floats(*arguments: Numbers) -> Sequence[Array]:
+def broadcast_floats(*arguments: Numbers) -> Sequence[Array]:
     """Broadcast the arguments and give them one floating type, of at least single precision."""
     arrays = [jnp.asarray(argument) for argument in arguments]
     dtype = jnp.promote_types(jnp.result_type(0.0, *arrays), jnp.float32)

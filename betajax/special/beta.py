@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from betajax.special.arguments import Numbers, as_floats
+from betajax.special.arguments import Numbers, broadcast_floats
 from betajax.special.gamma import log_normaliser
 
 
@@ -22,7 +22,7 @@ def multibetaln(alpha: Numbers) -> Array:
     Array, shape (...)
         +inf where a shape is 0, and NaN where one is negative or not finite.
     """
-    (shapes,) = as_floats(alpha)
+    (shapes,) = broadcast_floats(alpha)
     if shapes.ndim == 0:
         raise ValueError("alpha needs a last axis that holds the shapes, got a scalar.")
     value = jnp.where((shapes == 0).any(-1), jnp.inf, log_normaliser(shapes))
@@ -43,4 +43,4 @@ def betaln(a: Numbers, b: Numbers) -> Array:
     Array, of the broadcast shape
         +inf where a shape is 0, and NaN where one is negative or not finite.
     """
-    return multibetaln(jnp.stack(as_floats(a, b), axis=-1))
+    return multibetaln(jnp.stack(broadcast_floats(a, b), axis=-1))

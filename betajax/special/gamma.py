@@ -93,7 +93,7 @@ def log_rising(a: Array, n: Array) -> Array:
 
 
 def _zeta(k: int, cut: int = 1000) -> float:
-    """Return Riemann's ζ(k), with the Euler–Maclaurin estimate of the tail."""
+    """Return Riemann's ζ(k). Importing SciPy's would slow the start of every program."""
     tail = (cut / (k - 1) + 0.5 + k / (12 * cut)) / cut**k
     return math.fsum(n**-k for n in range(1, cut)) + tail
 
@@ -124,14 +124,19 @@ def digamma_gap(a: Array, n: Array) -> Array:
 define_partials(log_rising, digamma_gap, lambda a, n: digamma(a + n))
 
 
-def _parts_and_rests(alpha: Array) -> tuple[Array, Array]:
-    """Return each shape and the sum of the others; an absent part gets 1 and 0."""
-    alpha = jnp.where(alpha == 0, 0, alpha)  # No derivative flows to an absent part.
+def sum_of_others(alpha: Array) -> Array:
+    """Return, for each shape, the sum of the others on the last axis."""
     total = alpha.sum(-1, keepdims=True)
     # Subtracting a dominant shape from the total would leave only rounding error.
     dominant = alpha > 0.5 * total
     minor_total = jnp.where(dominant, 0, alpha).sum(-1, keepdims=True)
-    rest = jnp.where(dominant, minor_total, total - alpha)
+    return jnp.where(dominant, minor_total, total - alpha)
+
+
+def _parts_and_rests(alpha: Array) -> tuple[Array, Array]:
+    """Return each shape and the sum of the others; an absent part gets 1 and 0."""
+    alpha = jnp.where(alpha == 0, 0, alpha)  # No derivative flows to an absent part.
+    rest = sum_of_others(alpha)
     return jnp.where(alpha == 0, 1, alpha), jnp.where(alpha == 0, 0, rest)
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from betajax.special.arguments import Numbers, as_floats
+from betajax.special.arguments import Numbers, broadcast_floats
 from betajax.special.elementwise import blockwise, forward_differentiated
 from betajax.special.gamma import log_rising, polynomial, small_log_factorial
 from betajax.special.kernel import log_kernel, shortfall
@@ -123,7 +123,9 @@ def log_betainc(a: Numbers, b: Numbers, x: Numbers) -> Array:
     Array, of the broadcast shape
         −inf at x = 0, and NaN outside the domain.
     """
-    return blockwise(lambda a, b, x: log_tail(*orient(a, b, x, 1 - x), True), *as_floats(a, b, x))
+    return blockwise(
+        lambda a, b, x: log_tail(*orient(a, b, x, 1 - x), True), *broadcast_floats(a, b, x)
+    )
 
 
 @jax.jit

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from betajax.special.arguments import Numbers, as_floats
+from betajax.special.arguments import Numbers, broadcast_floats
 from betajax.special.elementwise import blockwise
 from betajax.special.gamma import log_rising, polynomial
 from betajax.special.incomplete import in_domain, log_tail, orient
@@ -122,7 +122,7 @@ def betaincinv(a: Numbers, b: Numbers, p: Numbers) -> Array:
     Array, of the broadcast shape
         0 where the quantile is below the smallest normal number, and NaN outside the domain.
     """
-    a, b, p = as_floats(a, b, p)
+    a, b, p = broadcast_floats(a, b, p)
     flip = p > 0.5
     logit = _lower_logit(*(jnp.where(flip, u, v) for u, v in ((b, a), (a, b), (1 - p, p))))
     x, y = _logistic(logit)

@@ -1,0 +1,287 @@
+"""Inference under a single Dirichlet prior."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import xlogy
+
+from betajax.blocks import draw_rows
+from betajax.cells import scaling_error
+from betajax.conjugate.arguments import (
+    as_alpha,
+    as_counts,
+    as_share,
+    match_shapes,
+    require,
+    with_classes,
+)
+from betajax.families import Dirichlet, DirichletMultinomial
+from betajax.families.counts import Table, Terms
+from betajax.families.grouped import against_the_rest
+from betajax.mixture import Mixture
+from betajax.options import check_count
+from betajax.simplex import normalise
+from betajax.special import betaincinv
+from betajax.special.arguments import Numbers
+from betajax.special.gamma import log_rising
+from betajax.tracing import AnyArray
+from betajax.validation import as_floats
+
+
+def multinomial_log_prob(
+    p: Numbers,
+    counts: Numbers | None = None,
+    *,
+    successes: Numbers | None = None,
+    trials: Numbers | None = None,
+) -> Array:
+    """Return the log-probability of the counts given the chances, with its coefficient.
+
+    Parameters
+    ----------
+    p : array_like, shape (..., k)
+        The chances, which sum to 1.
+    counts, successes, trials
+        As for `update`, but whole numbers.
+
+    Returns
+    -------
+    Array, shape (...)
+    """
+    p = with_classes("p", as_floats(p))
+    p = require(p, (p >= 0) & (p <= 1), "p must lie in [0, 1]")
+    total = p.sum(axis=-1, keepdims=True)
+    # The tolerance is float32's in any dtype, since chances are often computed or stored in it.
+    p = require(p, abs(total - 1) <= scaling_error(np.float32), "p must sum to 1", shown=total)
+    counts = as_counts(counts, successes, trials, p.dtype, whole=True)
+    match_shapes("p", p.shape, counts.shape)
+    return _multinomial_log_prob(p, counts)
+
+
+def mle(
+    counts: Numbers | None = None,
+    *,
+    successes: Numbers | None = None,
+    trials: Numbers | None = None,
+) -> Array:
+    """Return the maximum-likelihood chances, nᵢ/n. An unseen class gets 0.
+
+    Parameters
+    ----------
+    counts, successes, trials
+        As for `update`, with a positive total.
+
+    Returns
+    -------
+    Array, shape (..., k)
+    """
+    counts = as_counts(counts, successes, trials)
+    total = counts.sum(axis=-1, keepdims=True)
+    return _normalise(require(counts, total > 0, "mle needs a positive total count", shown=total))
+
+
+def jeffreys(k: int) -> Array:
+    """Return the Jeffreys prior for `k` classes: a shape of ½ for each, (k,)."""
+    return jnp.asarray(as_floats(np.full(check_count("k", k, 2), 0.5)))
+
+
+def update(
+    alpha: Numbers,
+    counts: Numbers | None = None,
+    *,
+    successes: Numbers | None = None,
+    trials: Numbers | None = None,
+) -> Array:
+    """Return the shapes of the Dirichlet posterior, α + n.
+
+    Parameters
+    ----------
+    alpha : array_like, shape (..., k) or ()
+        The positive shapes of the prior. A number stands for every class.
+    counts : array_like, shape (..., k)
+        How often each class was seen. Fractions are allowed, for discounted or weighted data.
+    successes, trials : array_like, shape (...)
+        Instead of `counts`, for two classes: they stand for (successes, trials − successes).
+
+    Returns
+    -------
+    Array, shape (..., k)
+    """
+    return _add(*_prior_and_counts(alpha, counts, successes, trials))
+
+
+def posterior_mean(
+    alpha: Numbers,
+    counts: Numbers | None = None,
+    *,
+    successes: Numbers | None = None,
+    trials: Numbers | None = None,
+) -> Array:
+    """Return (αᵢ + nᵢ)/Σ(α + n), (..., k), which is positive even for an unseen class.
+
+    The arguments are those of `update`.
+    """
+    return _normalise(update(alpha, counts, successes=successes, trials=trials))
+
+
+def posterior_mode(
+    alpha: Numbers,
+    counts: Numbers | None = None,
+    *,
+    successes: Numbers | None = None,
+    trials: Numbers | None = None,
+) -> Array:
+    """Return the most probable chances, (..., k), in proportion to αᵢ + nᵢ − 1.
+
+    A class with αᵢ + nᵢ ≤ 1 gets 0, where its density is highest. If that holds for every class
+    the density has no peak, and the result is NaN. The arguments are those of `update`.
+    """
+    return _mode(update(alpha, counts, successes=successes, trials=trials))
+
+
+def posterior_covariance(
+    alpha: Numbers,
+    counts: Numbers | None = None,
+    *,
+    successes: Numbers | None = None,
+    trials: Numbers | None = None,
+) -> Array:
+    """Return the covariance matrix of the chances, (..., k, k), for the arguments of `update`."""
+    return _covariance(update(alpha, counts, successes=successes, trials=trials))
+
+
+def credible_interval(
+    alpha: Numbers,
+    counts: Numbers | None = None,
+    *,
+    level: float = 0.95,
+    successes: Numbers | None = None,
+    trials: Numbers | None = None,
+) -> tuple[Array, Array]:
+    """Return each chance's equal-tailed posterior interval.
+
+    Parameters
+    ----------
+    alpha, counts, successes, trials
+        As for `update`.
+    level : float, default 0.95
+        The posterior probability of each interval.
+
+    Returns
+    -------
+    low, high : Array, shape (..., k)
+    """
+    shapes = update(alpha, counts, successes=successes, trials=trials)
+    return _interval(shapes, as_share("level", level, shapes.dtype))
+
+
+def sample_posterior(
+    key: Array,
+    alpha: Numbers,
+    counts: Numbers | None = None,
+    *,
+    n: int,
+    successes: Numbers | None = None,
+    trials: Numbers | None = None,
+) -> Array:
+    """Draw chances from the posterior. The draws are differentiable in `alpha`.
+
+    Parameters
+    ----------
+    key : PRNG key
+    alpha, counts, successes, trials
+        As for `update`.
+    n : int
+        The number of draws. Static under `jit`.
+
+    Returns
+    -------
+    Array, shape (n, ..., k)
+    """
+    shapes = update(alpha, counts, successes=successes, trials=trials)
+    return _draw(key, shapes, check_count("n", n, 0))
+
+
+def log_evidence(
+    alpha: Numbers,
+    counts: Numbers | None = None,
+    *,
+    successes: Numbers | None = None,
+    trials: Numbers | None = None,
+) -> Array:
+    """Return the log-probability of the counts, (...), with the chances integrated out.
+
+    It includes the multinomial coefficient. The arguments are those of `update`, but the counts
+    are whole numbers.
+    """
+    return _log_evidence(*_prior_and_counts(alpha, counts, successes, trials, whole=True))
+
+
+def _prior_and_counts(
+    alpha: Any, counts: Any, successes: Any, trials: Any, whole: bool = False
+) -> tuple[AnyArray, AnyArray]:
+    if isinstance(alpha, Mixture):
+        raise TypeError("For a Mixture prior, use update_mixture or log_predictive.")
+    alpha = as_alpha(alpha)
+    counts = as_counts(counts, successes, trials, alpha.dtype, whole)
+    match_shapes("alpha", alpha.shape or counts.shape, counts.shape)
+    return alpha, counts
+
+
+_add = jax.jit(jnp.add)
+_normalise = jax.jit(normalise)
+
+
+@jax.jit
+def _mode(shapes: Array) -> Array:
+    return normalise(jnp.maximum(shapes - 1, 0))
+
+
+@jax.jit
+def _covariance(shapes: Array) -> Array:
+    k = shapes.shape[-1]
+    return Dirichlet().covariances(shapes.reshape(-1, k)).reshape(*shapes.shape, k)
+
+
+@jax.jit
+def _interval(shapes: Array, level: Array) -> tuple[Array, Array]:
+    pairs = against_the_rest(shapes)
+    ends = betaincinv(pairs[..., :1], pairs[..., 1:], jnp.stack([1 - level, 1 + level]) / 2)
+    return ends[..., 0], ends[..., 1]
+
+
+@functools.partial(jax.jit, static_argnames="n")
+def _draw(key: Array, shapes: Array, n: int) -> Array:
+    def draw(key: Array, size: int) -> Array:
+        return Dirichlet().sample(key, jnp.broadcast_to(shapes, (size, *shapes.shape)), None)
+
+    return draw_rows(draw, key, n)
+
+
+@functools.partial(jnp.vectorize, signature="(k),(),(k)->()")
+def log_marginal(alpha: Array, total: Array, counts: Array) -> Array:
+    """Return the log-probability of the counts under a Dirichlet prior, if total = Σα."""
+    table = Table(counts[None, :, None], counts.sum()[None, None])
+    terms = Terms(alpha[None, None], total[None, None])
+    return DirichletMultinomial().log_densities(terms, table)[0, 0]
+
+
+def _log_coefficient(counts: Array) -> Array:
+    one = jnp.ones((), counts.dtype)
+    return log_rising(one, counts.sum(axis=-1)) - log_rising(one, counts).sum(axis=-1)
+
+
+@jax.jit
+def _multinomial_log_prob(p: Array, counts: Array) -> Array:
+    # An unseen class of chance 0 must not give the gradient 0/0.
+    return _log_coefficient(counts) + xlogy(counts, jnp.where(counts + p == 0, 1, p)).sum(axis=-1)
+
+
+@jax.jit
+def _log_evidence(alpha: Array, counts: Array) -> Array:
+    alpha = alpha * jnp.ones(counts.shape[-1], alpha.dtype)
+    return log_marginal(alpha, alpha.sum(axis=-1), counts)

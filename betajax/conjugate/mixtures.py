@@ -1,0 +1,213 @@
+"""Inference under a prior that is a mixture of Dirichlet or Beta distributions."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax import marginals
+from betajax.cells import plain_cells
+from betajax.conjugate.arguments import (
+    as_alpha,
+    as_counts,
+    as_share,
+    match_shapes,
+)
+from betajax.conjugate.dirichlet import log_marginal
+from betajax.families import Dirichlet
+from betajax.families.counts import count_family
+from betajax.families.grouped import against_the_rest
+from betajax.mixture import Mixture, assemble, log_weights
+from betajax.simplex import normalise
+from betajax.special.arguments import Numbers
+from betajax.tracing import AnyArray, is_traced
+
+
+def update_mixture(
+    mixture: Mixture,
+    counts: Numbers | None = None,
+    *,
+    successes: Numbers | None = None,
+    trials: Numbers | None = None,
+) -> Mixture:
+    """Return the posterior of a mixture prior.
+
+    Each component is updated, and its weight is multiplied by its evidence.
+
+    Parameters
+    ----------
+    mixture : Mixture
+        A `Dirichlet` or one-column `Beta` mixture, or a batch of them, with bounds (0, 1) or
+        (0, 100).
+    counts, successes, trials
+        As for `update`.
+
+    Returns
+    -------
+    Mixture
+        With the components in the same order, and the leading axes of the prior and the counts.
+    """
+    return _update_mixture(mixture, _counts_for(mixture, counts, successes, trials))
+
+
+def log_predictive(
+    mixture: Mixture,
+    counts: Numbers | None = None,
+    *,
+    successes: Numbers | None = None,
+    trials: Numbers | None = None,
+) -> Array:
+    """Return the log-probability of the counts, (...), under a mixture prior: its evidence.
+
+    The arguments are those of `update_mixture`, but the counts are whole numbers.
+    """
+    return _log_predictive(mixture, _counts_for(mixture, counts, successes, trials, whole=True))
+
+
+def predictive(mixture: Mixture) -> Mixture:
+    """Return the distribution of future counts, for `cdf`, `ppf`, `sample` and the rest.
+
+    Parameters
+    ----------
+    mixture : Mixture
+        A prior or a posterior, as for `update_mixture`.
+
+    Returns
+    -------
+    Mixture
+        Of `BetaBinomial` or `DirichletMultinomial`, with the same weights and shapes.
+    """
+    _check_conjugate(mixture)
+    counted = count_family(mixture.family)
+    assert counted is not None
+    cells = plain_cells(mixture.cells.step.shape, mixture.params.dtype)
+    return assemble(counted, mixture.weights, mixture.params, cells)
+
+
+def effective_sample_size(mixture: Mixture) -> Array:
+    """Return the number of observations that a mixture prior is worth, by matching moments.
+
+    It is Σα of the single Dirichlet with the same mean m and the same total variance:
+    Σ mᵢ(1 − mᵢ)/Σ Var pᵢ − 1.
+
+    Parameters
+    ----------
+    mixture : Mixture
+        As for `update_mixture`.
+
+    Returns
+    -------
+    Array, shape (...)
+    """
+    _check_conjugate(mixture)
+    return _effective_sample_size(mixture)
+
+
+def add_vague_component(mixture: Mixture, *, weight: float = 0.2, alpha: Numbers = 1) -> Mixture:
+    """Make a prior robust: give it a wide component that takes over if the data contradict it.
+
+    Parameters
+    ----------
+    mixture : Mixture
+        As for `update_mixture`.
+    weight : float, default 0.2
+        The new component's weight. The others shrink in proportion.
+    alpha : array_like, shape (..., k) or (), default 1
+        Its shapes. The default is the uniform distribution.
+
+    Returns
+    -------
+    Mixture
+        With the new component last.
+    """
+    shape, dtype = _check_conjugate(mixture), mixture.params.dtype
+    alpha = as_alpha(alpha, dtype)
+    match_shapes("alpha", alpha.shape or shape, shape, other="the mixture")
+    return _add_component(mixture, as_share("weight", weight, dtype), alpha)
+
+
+def _check_conjugate(mixture: Any) -> tuple[int, ...]:
+    """Raise unless this is a conjugate prior, and return the shape of its counts, (..., k)."""
+    if not isinstance(mixture, Mixture):
+        raise TypeError(f"Expected a Mixture as the prior; got {type(mixture)}.")
+    rank = mixture.weights.ndim
+    if count_family(mixture.family) is None or mixture.params.shape[rank:-1] not in [(), (1,)]:
+        raise ValueError(
+            "A conjugate prior is a Dirichlet or one-column Beta mixture; got "
+            f"{mixture.family} with {mixture.n_columns} column(s)."
+        )
+    bounds = mixture.cells.bounds
+    if not is_traced(bounds):
+        low, high = np.moveaxis(np.asarray(bounds), -1, 0)
+        if low.any() or not np.isin(high, [1, 100]).all():
+            raise ValueError(
+                "A conjugate prior describes chances, so its bounds must be (0, 1) or (0, 100); "
+                f"got {np.asarray(bounds).tolist()}."
+            )
+    return (*mixture.weights.shape[:-1], mixture.params.shape[-1])
+
+
+def _counts_for(
+    mixture: Mixture, counts: Any, successes: Any, trials: Any, whole: bool = False
+) -> AnyArray:
+    shape = _check_conjugate(mixture)
+    dtype = jax.dtypes.canonicalize_dtype(mixture.params.dtype)
+    counts = as_counts(counts, successes, trials, dtype, whole)
+    match_shapes("the mixture", shape, counts.shape)
+    return counts
+
+
+def _shapes(mixture: Mixture) -> Array:
+    """Return the shapes as (..., K, k)."""
+    return mixture.params.reshape(*mixture.weights.shape, mixture.params.shape[-1])
+
+
+def _rebuild(mixture: Mixture, weights: Array, shapes: Array) -> Mixture:
+    """Return a mixture of the same family and bounds, without the cells of the prior's draws."""
+    params = shapes.reshape(*weights.shape, *mixture.params.shape[mixture.weights.ndim :])
+    columns = (*weights.shape[:-1], mixture.n_columns)
+    cells = plain_cells(columns, shapes.dtype, mixture.cells.bounds)
+    return assemble(mixture.family, weights, params, cells)
+
+
+def _log_joint(mixture: Mixture, counts: Array) -> Array:
+    """Return the log of each weight times its evidence, (..., K)."""
+    shapes = _shapes(mixture)
+    evidence = log_marginal(shapes, shapes.sum(axis=-1), counts[..., None, :])
+    return log_weights(mixture.weights.astype(shapes.dtype)) + evidence
+
+
+@jax.jit
+def _update_mixture(mixture: Mixture, counts: Array) -> Mixture:
+    weights = jax.nn.softmax(_log_joint(mixture, counts))
+    return _rebuild(mixture, weights, _shapes(mixture) + counts[..., None, :])
+
+
+@jax.jit
+def _log_predictive(mixture: Mixture, counts: Array) -> Array:
+    return jax.nn.logsumexp(_log_joint(mixture, counts), axis=-1)
+
+
+@jax.jit
+def _effective_sample_size(mixture: Mixture) -> Array:
+    @functools.partial(jnp.vectorize, signature="(m),(m,k)->()")
+    def size(weights: Array, shapes: Array) -> Array:
+        prior = Mixture(Dirichlet(), weights, shapes)
+        bernoulli = against_the_rest(marginals.mean(prior)).prod(axis=-1).sum()
+        return (bernoulli / jnp.trace(marginals.covariance(prior)) - 1).astype(shapes.dtype)
+
+    return size(mixture.weights, _shapes(mixture))
+
+
+@jax.jit
+def _add_component(mixture: Mixture, weight: Array, alpha: Array) -> Mixture:
+    shapes = _shapes(mixture)
+    is_new = np.arange(mixture.n_components + 1) == mixture.n_components
+    padding = [(0, 0)] * (shapes.ndim - 2) + [(0, 1), (0, 0)]
+    weights = jnp.pad(normalise(mixture.weights) * (1 - weight), padding[:-1]) + is_new * weight
+    vague = jnp.atleast_1d(alpha)[..., None, :]
+    shapes = jnp.where(is_new[:, None], vague, jnp.pad(shapes, padding))
+    return _rebuild(mixture, jnp.broadcast_to(weights, shapes.shape[:-1]), shapes)

@@ -1,0 +1,193 @@
+"""What a fitted estimator answers. It reads frames and returns NumPy arrays."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.utils import check_random_state, get_tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from betajax import marginals
+from betajax.estimators.summary import Summary, summarise
+from betajax.families.base import Family
+from betajax.mixture import Mixture, sample
+from betajax.options import check_count
+from betajax.prediction import predict
+from betajax.scoring import Criteria, criteria
+from betajax.uncertainty import StandardErrors, count_coordinates, standard_errors
+from betajax.validation import InvalidValueError, as_weights
+
+_SUMMARY_PARAMETERS = 200
+
+
+class FittedMixture(DensityMixin, BaseEstimator):
+    """The methods of `MixtureEstimator` that use its `mixture_`."""
+
+    family: ClassVar[Family]
+    mixture_: Mixture
+    weights_: np.ndarray
+    random_state: Any
+    shape_prior: tuple[float, float] | None
+
+    def _key(self) -> jax.Array:
+        return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
+
+    def _rows(self, table: Any) -> Any:
+        """Arrange a validated table as the family's rows."""
+        return table
+
+    @contextlib.contextmanager
+    def _reading(self, X: ArrayLike, *, reset: bool = False, dtype: Any = None) -> Iterator[Any]:
+        """Yield `X` as an array. Inside, JAX computes in its dtype and errors name its columns."""
+        if not reset:
+            check_is_fitted(self)
+        table = read_table(self, X, reset=reset, dtype=dtype, allow_nd=self.family.row_rank > 1)
+        try:
+            with jax.enable_x64(table.dtype == np.float64):
+                # A memory map stays one, so that it is read piece by piece.
+                yield self._rows(
+                    X if isinstance(X, np.memmap) and X.dtype == table.dtype else table
+                )
+        except InvalidValueError as error:
+            names = getattr(self, "feature_names_in_", None)
+            raise error.named(None if names is None else names[:: self.family.row_rank]) from None
+
+    def _predict(self, X: ArrayLike, answer: str) -> np.ndarray:
+        with self._reading(X) as x:
+            return predict(self.mixture_, x, answer)
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """Return the likeliest component of each row, (N,)."""
+        return self._predict(X, "labels").astype(np.intp, copy=False)
+
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
+        """Return the posterior probability of each component for each row, (N, K)."""
+        return self._predict(X, "responsibilities")
+
+    def score_samples(self, X: ArrayLike) -> np.ndarray:
+        """Return the log-density of each row, (N,)."""
+        return self._predict(X, "log_prob")
+
+    def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
+        """Return the mean log-density of the rows."""
+        with self._reading(X) as x:
+            weights = as_weights(sample_weight, x, need_some=True)
+            if weights is not None:
+                x, weights = x[weights > 0], weights[weights > 0]
+            scores = predict(self.mixture_, x, "log_prob")
+        return float(np.average(scores.astype(float), weights=weights))
+
+    def criteria(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> Criteria:
+        """Return all the criteria on `X`, as floats. Lower is better."""
+        with self._reading(X) as x:
+            scores = criteria(
+                self.mixture_, x, sample_weight=sample_weight, shape_prior=self.shape_prior
+            )
+        return jax.tree.map(float, scores)
+
+    def bic(self, X: ArrayLike) -> float:
+        """Return the Bayesian information criterion on `X`."""
+        return float(self.criteria(X).bic)
+
+    def aic(self, X: ArrayLike) -> float:
+        """Return Akaike's information criterion on `X`."""
+        return float(self.criteria(X).aic)
+
+    def mml(self, X: ArrayLike) -> float:
+        """Return the message length of `X`, in nats."""
+        return float(self.criteria(X).mml)
+
+    def icl(self, X: ArrayLike) -> float:
+        """Return the integrated completed likelihood criterion on `X`."""
+        return float(self.criteria(X).icl)
+
+    def standard_errors(
+        self, X: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> StandardErrors:
+        """Return standard errors, given the training data. See `betajax.standard_errors`."""
+        with self._reading(X) as x:
+            return to_numpy(
+                standard_errors(self.mixture_, x, sample_weight=sample_weight, **self._priors())
+            )
+
+    def summary(
+        self, X: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Summary:
+        """Return a readable table of the fit.
+
+        The estimator keeps no data, so pass the training rows to get the criteria too, and the
+        standard errors if the model has at most 200 parameters.
+        """
+        check_is_fitted(self)
+        if X is None:
+            return summarise(self, None, None)
+        small = count_coordinates(self.mixture_) <= _SUMMARY_PARAMETERS
+        errors = self.standard_errors(X, sample_weight) if small else None
+        return summarise(self, self.criteria(X, sample_weight), errors)
+
+    def _priors(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("weight_concentration_prior", "shape_prior")}
+
+    def _ask(self, question: Any, *args: Any, **options: Any) -> Any:
+        """Call a function of the fitted mixture, in the mixture's dtype."""
+        check_is_fitted(self)
+        with jax.enable_x64(self.weights_.dtype == np.float64):
+            return to_numpy(question(self.mixture_, *args, **options))
+
+    def _ask_about(self, question: Any, X: ArrayLike, **options: Any) -> np.ndarray:
+        """Call a function of the fitted mixture and of one value a column."""
+        if hasattr(X, "columns") and self.family.row_rank == 1:
+            validate_data(self, X, reset=False, skip_check_array=True)
+        return self._ask(question, np.asarray(X), **options)
+
+    def sample(
+        self, n_samples: int = 1, *, total_count: ArrayLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return random rows, (n_samples, d), and their components. See `betajax.sample`."""
+        n = check_count("n_samples", n_samples, 1)
+        return self._ask(lambda mixture: sample(self._key(), mixture, n, total_count=total_count))
+
+    def mean(self, **options: Any) -> np.ndarray:
+        """Return the mixture's mean, (d,). See `betajax.mean`."""
+        return self._ask(marginals.mean, **options)
+
+    def covariance(self, **options: Any) -> np.ndarray:
+        """Return the mixture's covariance, (d, d). See `betajax.covariance`."""
+        return self._ask(marginals.covariance, **options)
+
+    def cdf(self, X: ArrayLike, **options: Any) -> np.ndarray:
+        """Return each column's distribution function, shaped like `X`. See `betajax.cdf`."""
+        return self._ask_about(marginals.cdf, X, **options)
+
+    def sf(self, X: ArrayLike, **options: Any) -> np.ndarray:
+        """Return each column's survival function, shaped like `X`. See `betajax.sf`."""
+        return self._ask_about(marginals.sf, X, **options)
+
+    def ppf(self, q: ArrayLike, **options: Any) -> np.ndarray:
+        """Return each column's quantiles, shaped like `q`. See `betajax.ppf`."""
+        return self._ask_about(marginals.ppf, q, **options)
+
+    def thresholds(self, **options: Any) -> np.ndarray:
+        """Return the cut points between components, (K − 1,). See `betajax.thresholds`."""
+        return self._ask(marginals.thresholds, **options)
+
+
+def read_table(estimator: Any, X: Any, *, dtype: Any = None, **options: Any) -> Any:
+    """Check a table's form and column names. Its values are left to the family."""
+    return validate_data(
+        estimator,
+        X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X,
+        accept_sparse="csr" if get_tags(estimator).input_tags.sparse else False,
+        dtype=dtype or [np.float64, np.float32],
+        ensure_all_finite=False,
+        **options,
+    )
+
+
+def to_numpy(tree: Any) -> Any:
+    """Turn the JAX arrays in `tree` into NumPy arrays that the user may change."""
+    return jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, jax.Array) else leaf, tree)

@@ -1,0 +1,190 @@
+"""One column of the data against its marginal distribution."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+from matplotlib.axes import Axes
+from scipy import stats
+
+from betajax import marginals
+from betajax.cells import at_edges, rounding_width
+from betajax.families import Beta, BetaBinomial
+from betajax.mixture import Mixture
+from betajax.options import as_index, check_count
+from betajax.plot.inputs import MARGIN, Model, as_axes, column_name, mixture_of, unit_rows
+
+
+class _Column(NamedTuple):
+    """One column's observed values on the unit scale, and for counts their numbers of trials."""
+
+    values: np.ndarray
+    weights: np.ndarray
+    totals: np.ndarray | None
+
+
+def histogram(
+    model: Model,
+    x: ArrayLike | None = None,
+    *,
+    column: int = 0,
+    bins: int = 50,
+    sample_weight: ArrayLike | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw one column's histogram under the mixture's density, its components and its thresholds.
+
+    A pile at an edge that would flatten the rest is cut off, and labelled with its share. For
+    counts, the bars are the observed shares and the curves are the chances behind them.
+
+    Parameters
+    ----------
+    model : Mixture, FitResult or Selection
+    x : array_like, optional
+        Rows as for `log_prob`. Without them only the curves are drawn.
+    column : int, default 0
+    bins : int, default 50
+        About how many bars. On rounded data each is a whole number of steps wide.
+    sample_weight : array_like, shape (N,), optional
+    ax : Axes, optional
+
+    Returns
+    -------
+    Axes
+    """
+    mixture, bins = mixture_of(model), check_count("bins", bins, 3)
+    margin = _margin(mixture, column)
+    (low, high), span = margin.cells.bounds[0], margin.cells.span[0]
+    a, b = margin.params[:, 0].T[..., None]
+    quantiles = stats.beta.ppf(np.linspace(0.001, 0.999, 200), a, b)
+    data = None if x is None else _column(mixture, x, column, sample_weight)
+    start, stop = _window(quantiles if data is None else data.values)
+    grid = np.union1d(np.linspace(start, stop, 500), quantiles)
+    grid = grid[(grid >= max(start, MARGIN * stop)) & (grid <= min(stop, 1 - MARGIN * (1 - start)))]
+    curves = margin.weights[:, None] * stats.beta.pdf(grid, a, b) / span
+    total = curves.sum(axis=0)
+    inner = np.minimum(grid, 1 - grid) > (stop - start) / bins
+    # The interior sets the height, since a density may be infinite at an edge.
+    top = 1.15 * max(min(total.max(), 2 * total[inner].max()), 0.1 / span)
+
+    ax = as_axes(ax)
+    if data is not None:
+        edges = _bin_edges(data.values, start, stop, bins, float(mixture.cells.step[column]))
+        shares = np.histogram(data.values, edges, weights=data.weights)[0]
+        top = _draw_bars(ax, low + span * edges, shares, top)
+    for k, curve in enumerate(curves):
+        ax.plot(low + span * grid, curve, color=f"C{k}", label=f"component {k}")
+    ax.plot(low + span * grid, total, color="black", linewidth=1, label="mixture")
+    cuts = np.asarray(marginals.thresholds(margin))
+    for i, cut in enumerate(cuts[np.isfinite(cuts)]):
+        ax.axvline(cut, color="0.3", linestyle=":", label=None if i else "threshold")
+    ax.set(xlim=(low + span * start, min(low + span * stop, high)), ylim=(0, top))
+    ax.set(xlabel=column_name(x, column, mixture), ylabel="density")
+    if mixture.n_components <= 10:
+        ax.legend(fontsize="small")
+    return ax
+
+
+def pp(
+    model: Model,
+    x: ArrayLike,
+    *,
+    column: int = 0,
+    sample_weight: ArrayLike | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw a P–P plot of one column. A good fit follows the diagonal.
+
+    A rounded value, an edge value or a count is spread evenly over the probability of its cell,
+    so ties make no steps.
+
+    Parameters
+    ----------
+    model, column, sample_weight, ax
+        As for `histogram`.
+    x : array_like
+        Rows as for `log_prob`.
+
+    Returns
+    -------
+    Axes
+    """
+    mixture = mixture_of(model)
+    margin, data = _margin(mixture, column), _column(mixture, x, column, sample_weight)
+    if data.totals is None:
+        ends = _cell_ends(mixture, column, data.values)
+        found = marginals.cdf(Mixture(Beta(), margin.weights, margin.params), ends.ravel())
+    else:
+        counts = np.round(data.values * data.totals)
+        margin = Mixture(BetaBinomial(), margin.weights, margin.params)
+        found = marginals.cdf(
+            margin, np.r_[counts - 1, counts], total_count=np.tile(data.totals, 2)
+        )
+    below, up_to = np.asarray(found, float).reshape(2, -1)
+    expected, widths = np.linspace(0, 1, 201), np.maximum(up_to - below, 1e-12)
+    observed = [data.weights @ np.clip((p - below) / widths, 0, 1) for p in expected]
+
+    ax = as_axes(ax)
+    ax.plot([0, 1], [0, 1], color="0.6", linestyle="--", linewidth=1)
+    ax.plot(expected, observed, label=column_name(x, column, mixture))
+    ax.set(xlabel="probability under the mixture", ylabel="share of the data", aspect="equal")
+    return ax
+
+
+def _margin(mixture: Mixture, column: int) -> Mixture:
+    """Return one column's marginal distribution, or for counts that of the chance behind them."""
+    column = as_index("column", column, mixture.n_columns)
+    shapes = np.asarray(mixture.family.marginal_shapes(mixture.params), float)[:, [column]]
+    weights = mixture.weights / mixture.weights.sum(dtype=float)
+    return Mixture(Beta(), weights, shapes, bounds=mixture.cells.bounds[column])
+
+
+def _column(mixture: Mixture, x: Any, column: int, sample_weight: Any) -> _Column:
+    values, weights, totals = unit_rows(mixture, x, sample_weight)
+    seen = ~np.isnan(values[:, column]) & (weights > 0)
+    if not seen.any():
+        raise ValueError(f"Column {column} has no values to draw.")
+    shares = weights[seen] / weights[seen].sum(dtype=float)
+    return _Column(values[seen, column], shares, None if totals is None else totals[seen, column])
+
+
+def _cell_ends(mixture: Mixture, column: int, values: np.ndarray) -> np.ndarray:
+    """Return the lower and the upper end of each value's cell, (2, N)."""
+    cells = jax.tree.map(lambda leaf: leaf[[column]], mixture.cells)
+    lower, upper = at_edges(values[None], cells)
+    widths = np.maximum(cells.width[0], rounding_width(values.dtype))
+    ends = values + cells.step * np.array([[-0.5], [0.5]])
+    ends = np.clip(ends, cells.reach[0, 0], 1 - cells.reach[0, 1])
+    return np.where(lower, [[0], [widths[0]]], np.where(upper, [[1 - widths[1]], [1]], ends))
+
+
+def _window(values: np.ndarray) -> tuple[float, float]:
+    """Return a little more than the range of the values, within [0, 1]."""
+    least, most = float(values.min()), float(values.max())
+    room = 0.1 * (most - least) if most - least > 1e-9 else 0.05
+    return max(least - room, 0), min(most + room, 1)
+
+
+def _bin_edges(values: np.ndarray, start: float, stop: float, bins: int, step: float) -> np.ndarray:
+    if not 0 < step < stop - start:
+        return np.linspace(start, stop, bins + 1)
+    # Bars that held different numbers of the possible values would look like a comb.
+    width = step * max(round((stop - start) / bins / step), 1)
+    anchor = float(np.quantile(values, 0.5, method="nearest")) - step / 2
+    inner = np.arange(start + (anchor - start) % width, stop, width)
+    return np.r_[start, inner[(inner > start + step / 4) & (inner < stop - step / 4)], stop]
+
+
+def _draw_bars(ax: Axes, edges: np.ndarray, shares: np.ndarray, curves_top: float) -> float:
+    """Draw the histogram, label the piles that do not fit, and return the height of the axes."""
+    heights = shares / np.diff(edges)
+    ax.stairs(heights, edges, fill=True, color="0.85", label="data")
+    inner = heights[1:-1].max(initial=0) or heights.max()
+    top = max(1.15 * heights[heights <= 2 * inner].max(), min(curves_top, 2 * inner))
+    for end, sign, side in [(0, 1, "left"), (-1, -1, "right")]:
+        if heights[end] > top:
+            place, shift = (edges[end + sign], top), (4 * sign, -4)
+            text = f"↑ {100 * shares[end]:.3g}%"
+            ax.annotate(text, place, shift, textcoords="offset points", ha=side, va="top")
+    return top

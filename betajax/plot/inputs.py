@@ -1,0 +1,57 @@
+"""What every plot does with its arguments."""
+
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+
+from betajax.fitting.result import FitResult
+from betajax.mixture import Mixture, check_mixture
+from betajax.selection import Selection
+from betajax.tracing import to_host
+from betajax.validation import as_rows, as_weights, check_rows, is_sparse
+
+Model: TypeAlias = Mixture | FitResult | Selection
+MARGIN = 1e-4
+"""Densities are drawn no nearer to an edge than this, where they may be infinite."""
+
+
+def as_axes(ax: Axes | None) -> Axes:
+    """Return `ax`, or those of a new figure."""
+    return pyplot.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def mixture_of(model: Model) -> Mixture:
+    """Return the finite mixture in `model`, with NumPy leaves."""
+    model = model.best if isinstance(model, Selection) else model
+    mixture = model.mixture if isinstance(model, FitResult) else model
+    check_mixture(mixture)
+    mixture = to_host(mixture)
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(mixture)):
+        raise ValueError("The mixture is not finite, so there is nothing to draw.")
+    return mixture
+
+
+def column_name(x: Any, column: int, mixture: Mixture) -> str:
+    """Return the label that a frame or a series gives the column, or a plain one."""
+    if hasattr(x, "columns") and len(x.columns) == mixture.n_columns:
+        return str(x.columns[column])
+    return str(getattr(x, "name", None) or (f"column {column}" if mixture.n_columns > 1 else "x"))
+
+
+def unit_rows(
+    mixture: Mixture, x: Any, sample_weight: Any = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Return checked values on the unit scale, (N, d), their weights, and any numbers of trials."""
+    family = mixture.family
+    x = as_rows(family, x.toarray() if is_sparse(x) else x, mixture.n_columns)
+    data = check_rows(family, x, as_weights(sample_weight, x, need_some=True), mixture.cells)
+    weights = np.ones(len(x)) if data.weights is None else data.weights
+    if not family.counts_trials:
+        return np.clip(data.x, 0, 1), weights, None
+    # Counts pair up against the rest just as shapes do.
+    pairs = np.asarray(family.marginal_shapes(data.x), float)
+    totals = pairs.sum(axis=-1)
+    return pairs[..., 0] / np.where(totals > 0, totals, np.nan), weights, totals

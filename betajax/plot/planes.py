@@ -1,0 +1,158 @@
+"""A density in two dimensions, over the points."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+from matplotlib.axes import Axes
+
+from betajax.mixture import Mixture, log_prob, responsibilities, sample
+from betajax.options import as_index
+from betajax.plot.inputs import MARGIN, Model, as_axes, column_name, mixture_of, unit_rows
+
+_CONTOUR_MASSES = (0.95, 0.8, 0.5, 0.25)
+_MOST_POINTS = 5000
+_CORNERS = np.array([[0, 0], [1, 0], [0.5, math.sqrt(3) / 2]])
+
+
+def contours(
+    model: Model,
+    x: ArrayLike | None = None,
+    *,
+    columns: tuple[int, int] = (0, 1),
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the joint density of two columns over the points, coloured by likeliest component.
+
+    The contours enclose the densest 25%, 50%, 80% and 95% of the mixture.
+
+    Parameters
+    ----------
+    model : Mixture, FitResult or Selection
+        Not of compositions, for which there is `ternary`.
+    x : array_like, optional
+        Rows as for `log_prob`. At most 5,000 are drawn, and counts are drawn as shares.
+    columns : (int, int), default (0, 1)
+        The other columns are integrated out.
+    ax : Axes, optional
+
+    Returns
+    -------
+    Axes
+    """
+    mixture = mixture_of(model)
+    chances, d = _chances(mixture), mixture.n_columns
+    pair = [as_index("column", column, mixture.n_columns) for column in columns]
+    if len(set(pair)) != 2 or len(pair) != 2:
+        raise ValueError(f"columns must be two different columns; got {columns!r}.")
+    if mixture.family.is_composition:
+        raise ValueError("contours does not draw compositions. Use ternary, or histogram.")
+    low, span = mixture.cells.low[pair], mixture.cells.span[pair]
+    # A column that is marked as constant is left out of the density.
+    others = np.where(np.isin(np.arange(d), pair)[:, None], 0, 1 + chances.cells.constant)
+    chances = chances.replace(cells=chances.cells._replace(constant=others))
+
+    def rows(square: np.ndarray) -> np.ndarray:
+        full = np.full((len(square), d), 0.5)
+        full[:, pair] = square
+        return full
+
+    ax = as_axes(ax)
+    _draw_plane(
+        ax, mixture, x, chances, lambda u: low + span * u[:, pair], rows, lambda u: u[:, pair]
+    )
+    ax.set(xlabel=column_name(x, pair[0], mixture), ylabel=column_name(x, pair[1], mixture))
+    limits = low[:, None] + span[:, None] * np.array([-0.02, 1.02])
+    ax.set(xlim=limits[0], ylim=limits[1])
+    return ax
+
+
+def ternary(model: Model, x: ArrayLike | None = None, *, ax: Axes | None = None) -> Axes:
+    """Draw a mixture of three-part compositions in a triangle, with contours as in `contours`.
+
+    Parameters
+    ----------
+    model : Mixture, FitResult or Selection
+        Of `Dirichlet` or `DirichletMultinomial`, with three columns.
+    x : array_like, shape (N, 3), optional
+        At most 5,000 rows are drawn, and counts are drawn as shares.
+    ax : Axes, optional
+
+    Returns
+    -------
+    Axes
+    """
+    mixture = mixture_of(model)
+    chances = _chances(mixture)
+    if not mixture.family.is_composition or mixture.n_columns != 3:
+        raise ValueError(
+            f"ternary needs compositions of 3 parts; got {mixture.family} with "
+            f"{mixture.n_columns} column(s)."
+        )
+
+    def rows(square: np.ndarray) -> np.ndarray:
+        third, second = square.T
+        return np.stack([(1 - third) * (1 - second), (1 - third) * second, third], axis=1)
+
+    def square(parts: np.ndarray) -> np.ndarray:
+        return np.stack([parts[:, 2], parts[:, 1] / (parts[:, :2].sum(axis=1) + 1e-30)], axis=1)
+
+    ax = as_axes(ax)
+    for shift in range(3):
+        apex, *base = np.roll(_CORNERS, shift, axis=0)
+        for share in (0, 0.2, 0.4, 0.6, 0.8):
+            line = share * apex + (1 - share) * np.array(base)
+            ax.plot(*line.T, color="0.9" if share else "black", linewidth=0.8, zorder=0.5 - share)
+    _draw_plane(ax, mixture, x, chances, lambda parts: parts @ _CORNERS, rows, square)
+    for column, lift in enumerate((-12, -12, 10)):
+        name, corner = column_name(x, column, mixture), (_CORNERS[column, 0], _CORNERS[column, 1])
+        ax.annotate(name, corner, (0, lift), textcoords="offset points", ha="center", va="center")
+    ax.set(xlim=(-0.08, 1.08), ylim=(-0.08, 0.95), aspect="equal")
+    ax.set_axis_off()
+    return ax
+
+
+def _chances(mixture: Mixture) -> Mixture:
+    """Return the mixture on the unit scale, or for counts that of the chances behind them."""
+    return Mixture(mixture.family.chance_family(), mixture.weights, mixture.params)
+
+
+def _draw_plane(
+    ax: Axes,
+    mixture: Mixture,
+    x: Any,
+    chances: Mixture,
+    project: Callable[[np.ndarray], np.ndarray],
+    to_rows: Callable[[np.ndarray], np.ndarray],
+    to_square: Callable[[np.ndarray], np.ndarray],
+) -> None:
+    """Draw the points and the contours.
+
+    `to_rows` maps the unit square onto the rows to be drawn, `to_square` inverts it, and `project`
+    gives a row's place on the axes.
+    """
+    if x is not None:
+        values = unit_rows(mixture, x)[0]
+        shown = np.random.default_rng(0).permutation(len(values))[:_MOST_POINTS]
+        labels = np.asarray(responsibilities(mixture, x)).argmax(axis=1)[shown]
+        colours = [f"C{label}" for label in labels]
+        across, up = project(values[shown]).T
+        ax.scatter(across, up, s=8, c=colours, alpha=0.45, linewidths=0)
+
+    # Draws set the levels and refine the grid: an even grid misses narrow peaks and edge piles.
+    draws = to_square(np.asarray(sample(jax.random.key(0), chances, 4096)[0], float))
+    draws = np.clip(draws, MARGIN, 1 - MARGIN)
+    even = np.linspace(MARGIN, 1 - MARGIN, 100)
+    ticks = [np.sort(np.r_[even, np.quantile(side, even)]) for side in draws.T]
+    grid = np.stack(np.meshgrid(*ticks), axis=-1)
+    rows = to_rows(np.vstack([draws, grid.reshape(-1, 2)]))
+    at_draws, heights = np.split(np.asarray(log_prob(chances, rows), float), [len(draws)])
+    if np.ptp(at_draws) < 1e-4:
+        return  # A flat density has no contours.
+    levels = np.unique(np.quantile(at_draws, 1 - np.array(_CONTOUR_MASSES)))
+    places = project(rows[len(draws) :]).T.reshape(2, *grid.shape[:2])
+    heights = heights.reshape(grid.shape[:2])
+    ax.contour(*places, heights, levels, colors="0.15", linewidths=0.8, linestyles="solid")
