@@ -16,6 +16,7 @@ from betajax.blocks import draw_rows, map_rows
 from betajax.cells import Cells, Encoding, Traits, plain_cells
 from betajax.families.base import Family
 from betajax.options import as_log_priors, as_total_count, check_count, check_key
+from betajax.programs import make_room
 from betajax.simplex import normalise
 from betajax.tracing import AnyArray, PyTree, is_traced, jit_unless_on_host, to_host
 from betajax.validation import Checked, as_rows, as_weights, check_rows
@@ -169,11 +170,14 @@ def take_in(
     mixture = cast(mixture, x.dtype)
     data = check_rows(family, x, as_weights(sample_weight, x), mixture.cells, clean)
     traits = Traits() if clean else family.find_traits(data.x, mixture.cells)
-    if not is_traced(data):
-        data = data._replace(x=family.pack(data.x))
-    data = data._replace(log_priors=as_log_priors(row_prior, None, x, mixture.n_components))
-    if pad and not is_traced(data):
-        data = data.padded()
+    log_priors = as_log_priors(row_prior, None, x, mixture.n_components)
+    if is_traced(data):
+        data = data._replace(log_priors=log_priors)
+    else:
+        data = data._replace(x=family.pack(data.x), log_priors=log_priors)
+        data = data.padded() if pad else data
+        if not is_traced(mixture.params):
+            make_room(family, traits, data.x.shape, x.dtype, mixture.n_components)
     return mixture, data, traits if ties else traits.untied
 
 
@@ -331,8 +335,7 @@ def _sample(key: Array, mixture: Mixture, n: int, total_count: Array | None) -> 
     def draw(key: Array, size: int, totals: Array | None) -> tuple[Array, Array]:
         label_key, row_key = jax.random.split(key)
         labels = jax.random.choice(label_key, mixture.n_components, (size,), p=mixture.weights)
-        params = jax.tree.map(lambda leaf: leaf[labels], mixture.params)
-        x = mixture.family.sample(row_key, params, totals)
+        x = mixture.family.sample_from(row_key, mixture.params, labels, totals)
         return (mixture.cells.low + mixture.cells.span * x if x.ndim == 2 else x), labels
 
     if total_count is not None:

@@ -187,13 +187,15 @@ def other_families(n: int) -> Iterator[Case]:
     yield Case(
         "cdf, BetaBinomial",
         lambda: bj.cdf(paired, counts[:, 0], total_count=30),
-        "SciPy's table",
-        lambda: stats.betabinom.pmf(range(31), 30, 2, 3).cumsum()[counts[:, 0]],
+        "SciPy",
+        lambda: stats.betabinom.cdf(counts[:, 0], 30, 2, 3),
     )
 
     x, correlation = overlapping(n, 2, 3), np.array([[1, 0.5], [0.5, 1]])
-    copula = bj.Mixture(bj.CopulaBeta(), [1], bj.CopulaBeta.Params([[[2, 3]] * 2], [correlation]))
-    margin, normal = stats.beta(2, 3), stats.multivariate_normal(cov=correlation)
+    copula = bj.Mixture(
+        bj.CopulaBeta(), [1], bj.CopulaBeta.Params([[[2.5, 3.5]] * 2], [correlation])
+    )
+    margin, normal = stats.beta(2.5, 3.5), stats.multivariate_normal(cov=correlation)
 
     def log_copula() -> np.ndarray:
         z = special.ndtri(margin.cdf(x))

@@ -5,6 +5,8 @@ import jax
 import pytest
 from hypothesis import settings
 
+from betajax.programs import make_room
+
 jax.config.update("jax_enable_x64", True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -22,6 +24,4 @@ def data_dir():
 def _bound_compiled_programs():
     """Free compiled programs before they use up the memory maps that Linux allows a process."""
     yield
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
-        jax.clear_caches()
+    make_room(object())

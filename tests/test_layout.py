@@ -1,6 +1,7 @@
 """The rules of docs/contributing.md, and the promise that eager calls are compiled whole, once."""
 
 import re
+import sys
 from pathlib import Path
 
 import jax
@@ -8,11 +9,12 @@ import numpy as np
 import pytest
 
 import betajax as bj
+from betajax import programs
 from tests.helpers import KEY, THREE, draw
 
 PACKAGE = Path(bj.__file__).parent
 BOTTOM_UP = """
-    special tracing simplex blocks cells families validation options sharding chunks mixture
+    special programs tracing simplex blocks cells families validation options sharding chunks mixture
     prediction em coordinates information online marginals conjugate fitting uncertainty scoring
     selection segmentation io plot estimators __init__
 """
@@ -53,3 +55,18 @@ def test_an_eager_call_is_compiled_whole_and_once(call, caplog):
     jax.clear_caches()
     assert 1 <= compilations(THREE, draw(THREE, 77)) <= 2
     assert compilations(THREE.replace(weights=np.ones(3)), draw(THREE, 77, seed=1)) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="The limit on memory maps is Linux's.")
+def test_programs_are_dropped_before_the_memory_maps_run_out(monkeypatch):
+    jax.clear_caches()
+    before = programs._share_of_maps()
+    bj.fit(KEY, draw(THREE, 50), 2)
+    one_fit = programs._share_of_maps() - before
+    assert one_fit > 0
+    monkeypatch.setattr(programs, "_CROWDED", before + one_fit / 2)
+    programs.make_room.cache_clear()
+    for n_rows in (100, 150):
+        assert np.isfinite(bj.fit(KEY, draw(THREE, n_rows), 2).log_likelihood)
+    assert programs._share_of_maps() < before + 2 * one_fit

@@ -1,6 +1,7 @@
 """Inference under a single Dirichlet prior."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,15 +20,15 @@ from betajax.conjugate.arguments import (
     require,
     with_classes,
 )
-from betajax.families import Dirichlet, DirichletMultinomial
-from betajax.families.counts import Table, Terms
+from betajax.families import Dirichlet
 from betajax.families.grouped import against_the_rest
 from betajax.mixture import Mixture
 from betajax.options import check_count
 from betajax.simplex import normalise
 from betajax.special import betaincinv
 from betajax.special.arguments import Numbers
-from betajax.special.gamma import log_rising
+from betajax.special.elementwise import blockwise
+from betajax.special.gamma import lgamma, log_ways
 from betajax.tracing import AnyArray
 from betajax.validation import as_floats
 
@@ -218,7 +219,7 @@ def log_evidence(
     It includes the multinomial coefficient. The arguments are those of `update`, but the counts
     are whole numbers.
     """
-    return _log_evidence(*_prior_and_counts(alpha, counts, successes, trials, whole=True))
+    return log_marginal(*_prior_and_counts(alpha, counts, successes, trials, whole=True))
 
 
 def _prior_and_counts(
@@ -262,26 +263,22 @@ def _draw(key: Array, shapes: Array, n: int) -> Array:
     return draw_rows(draw, key, n)
 
 
-@functools.partial(jnp.vectorize, signature="(k),(),(k)->()")
-def log_marginal(alpha: Array, total: Array, counts: Array) -> Array:
-    """Return the log-probability of the counts under a Dirichlet prior, if total = Σα."""
-    table = Table(counts[None, :, None], counts.sum()[None, None])
-    terms = Terms(alpha[None, None], total[None, None])
-    return DirichletMultinomial().log_densities(terms, table)[0, 0]
+@jax.jit
+def log_marginal(alpha: Array, counts: Array) -> Array:
+    """Return the log-probability of the counts under a Dirichlet prior."""
+    alpha = alpha * jnp.ones(counts.shape[-1], alpha.dtype)
+    over_classes = _flat(log_ways, alpha, counts).sum(axis=-1)
+    return over_classes - _flat(log_ways, alpha.sum(axis=-1), counts.sum(axis=-1))
 
 
-def _log_coefficient(counts: Array) -> Array:
-    one = jnp.ones((), counts.dtype)
-    return log_rising(one, counts.sum(axis=-1)) - log_rising(one, counts).sum(axis=-1)
+def _flat(function: Callable[..., Array], *arguments: Array) -> Array:
+    # Along a short last axis, XLA would not vectorise the function.
+    return blockwise(function, *jnp.broadcast_arrays(*arguments))
 
 
 @jax.jit
 def _multinomial_log_prob(p: Array, counts: Array) -> Array:
     # An unseen class of chance 0 must not give the gradient 0/0.
-    return _log_coefficient(counts) + xlogy(counts, jnp.where(counts + p == 0, 1, p)).sum(axis=-1)
-
-
-@jax.jit
-def _log_evidence(alpha: Array, counts: Array) -> Array:
-    alpha = alpha * jnp.ones(counts.shape[-1], alpha.dtype)
-    return log_marginal(alpha, alpha.sum(axis=-1), counts)
+    powers = xlogy(counts, jnp.where(counts + p == 0, 1, p))
+    terms = powers - _flat(lgamma, counts + 1)
+    return _flat(lgamma, counts.sum(axis=-1) + 1) + terms.sum(axis=-1)

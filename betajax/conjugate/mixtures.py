@@ -176,7 +176,7 @@ def _rebuild(mixture: Mixture, weights: Array, shapes: Array) -> Mixture:
 def _log_joint(mixture: Mixture, counts: Array) -> Array:
     """Return the log of each weight times its evidence, (..., K)."""
     shapes = _shapes(mixture)
-    evidence = log_marginal(shapes, shapes.sum(axis=-1), counts[..., None, :])
+    evidence = log_marginal(shapes, counts[..., None, :])
     return log_weights(mixture.weights.astype(shapes.dtype)) + evidence
 
 

@@ -116,7 +116,7 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         sizes = self._sizes()
         X = self._keep_frame(X, table)
         template = _with_shared_cells(self.estimator, X, weights)
-        varies = _varies(table[counted])
+        varies = _varies(table if weights is None else table[counted])
 
         self.estimators_ = []
         for label, rows in zip(self.classes_.tolist(), members, strict=True):
@@ -159,7 +159,8 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         """Return log P(class) + log p(row | class), (N, C)."""
         check_is_fitted(self)
         X = self._keep_frame(X, read_table(self, X, reset=False, allow_nd=True))
-        densities = np.column_stack([mixture.score_samples(X) for mixture in self.estimators_])
+        # With each class contiguous, NumPy reduces over the classes several times faster.
+        densities = np.stack([mixture.score_samples(X) for mixture in self.estimators_]).T
         with np.errstate(divide="ignore"):
             return densities + np.log(self.class_prior_).astype(densities.dtype)
 
@@ -205,4 +206,5 @@ def _varies(table: Any) -> np.ndarray:
     """Tell which columns hold more than one value, gaps aside."""
     if issparse(table):
         return (table.max(axis=0) - table.min(axis=0)).toarray().ravel() > 0
+    table = np.asfortranarray(table)  # Short rows are slow to reduce.
     return np.fmax.reduce(table) > np.fmin.reduce(table)

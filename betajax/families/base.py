@@ -233,6 +233,12 @@ class Family(abc.ABC):
         """Draw one row from each of the components in `params`, on the unit scale."""
         raise NotImplementedError(f"{self} does not define sample().")
 
+    def sample_from(
+        self, key: Array, params: PyTree, labels: Array, total_count: Array | None
+    ) -> Array:
+        """Draw one row from each of the components that `labels`, (B,), name."""
+        return self.sample(key, jax.tree.map(lambda leaf: leaf[labels], params), total_count)
+
 
 def flatten_components(tree: PyTree) -> Array:
     """Join the leaves into one matrix, keeping their first axis."""

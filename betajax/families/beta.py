@@ -1,5 +1,6 @@
 """Independent Beta distributions, one a column."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -8,6 +9,7 @@ from betajax.blocks import FILLER
 from betajax.cells import Cells, Encoding, edge_widths, half_widths, mean_log_shift
 from betajax.families.base import Rule
 from betajax.families.continuous import ContinuousFamily, Logs, classify, refuse_total_count
+from betajax.families.draws import log_gamma
 from betajax.tracing import AnyArray
 
 
@@ -65,4 +67,5 @@ class Beta(ContinuousFamily):
     def sample(self, key: Array, params: Array, total_count: Array | None) -> Array:
         """Draw one row from each of the components in `params`."""
         refuse_total_count(self, total_count)
-        return jnp.exp(self.draw_log_parts(key, params)[..., 0])
+        logs = log_gamma(key, params)
+        return jax.nn.sigmoid(logs[..., 0] - logs[..., 1])

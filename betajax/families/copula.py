@@ -344,10 +344,16 @@ class CopulaBeta(Family):
 
     def sample(self, key: Array, params: CopulaParams, total_count: Array | None) -> Array:
         """Draw one row from each of the components in `params`."""
+        return self.sample_from(key, params, jnp.arange(len(params.shapes)), total_count)
+
+    def sample_from(
+        self, key: Array, params: CopulaParams, labels: Array, total_count: Array | None
+    ) -> Array:
+        """Factorise each correlation matrix once, rather than for every row."""
         refuse_total_count(self, total_count)
-        noise = jax.random.normal(key, params.shapes.shape[:-1], params.shapes.dtype)
-        scores = (jnp.linalg.cholesky(params.correlation) * noise[:, None]).sum(axis=-1)
-        return normal_scores.values_at(params.shapes, scores)
+        shapes, roots = params.shapes[labels], jnp.linalg.cholesky(params.correlation)[labels]
+        noise = jax.random.normal(key, shapes.shape[:-1], shapes.dtype)
+        return normal_scores.values_at(shapes, (roots * noise[:, None]).sum(axis=-1))
 
 
 def _in_use(correlation: Array, cells: Cells) -> Array:

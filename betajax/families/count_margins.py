@@ -11,7 +11,7 @@ from jax import Array
 from betajax.special.elementwise import forward_differentiated
 from betajax.special.kernel import log_kernel
 
-_CHUNK = 32
+_CHUNK, _SHARED_CHUNK = 32, 512
 
 
 def _log_pmf(a: Array, b: Array, k: Array, n: Array) -> Array:
@@ -26,13 +26,21 @@ def _log_pmf(a: Array, b: Array, k: Array, n: Array) -> Array:
 @forward_differentiated
 def _masses(a: Array, b: Array, k: Array, n: Array) -> Array:
     """Return the mass up to k and the mass above it, (2, K, N), for shapes (K, 1)."""
+    shared = len(n) == 1  # Then the rows share their terms, and look up running sums of them.
+    size = _SHARED_CHUNK if shared else _CHUNK
 
     def add_chunk(state: tuple[Array, Array]) -> tuple[Array, Array]:
         first, masses = state
-        counts = (first + jnp.arange(_CHUNK)).astype(a.dtype)[:, None, None]
+        counts = (first + jnp.arange(size)).astype(a.dtype)[:, None, None]
         terms = jnp.where(counts <= n, jnp.exp(_log_pmf(a, b, jnp.minimum(counts, n), n)), 0)
-        sides = [jnp.where(side, terms, 0).sum(axis=0) for side in (counts <= k, counts > k)]
-        return first + _CHUNK, masses + jnp.stack(sides)
+        if shared:
+            padded = jnp.pad(terms[..., 0].T, ((0, 0), (1, 1)))
+            below, above = (jax.lax.cumsum(padded, 1, reverse) for reverse in (False, True))
+            taken = jnp.clip(jnp.floor(k) - first + 1, 0, size).astype(jnp.int32)
+            sides = [below[:, taken], above[:, taken + 1]]
+        else:
+            sides = [jnp.where(side, terms, 0).sum(axis=0) for side in (counts <= k, counts > k)]
+        return first + size, masses + jnp.stack(sides)
 
     last, start = n.max(initial=0), (jnp.array(0), jnp.zeros((2, len(a), len(k)), a.dtype))
     return jax.lax.while_loop(lambda state: state[0] <= last, add_chunk, start)[1]
@@ -42,7 +50,7 @@ def count_tail(weights: Array, shapes: Array, k: Array, n: Array, upper: bool) -
     """Return P(X ≤ k), or P(X > k) if `upper`, for any real k."""
     masses = _masses(shapes[:, :1], shapes[:, 1:], *jax.lax.stop_gradient((k, n)))
     masses = (weights[:, None] * masses).sum(axis=1)
-    return masses[int(upper)] / masses.sum(axis=0)
+    return jnp.where(jnp.isnan(k), jnp.nan, masses[int(upper)] / masses.sum(axis=0))
 
 
 def count_quantile(weights: Array, shapes: Array, p: Array, n: Array) -> Array:

@@ -12,30 +12,13 @@ from betajax.cells import Cells, Encoding
 from betajax.families.base import Family, Prior, Rule
 from betajax.families.beta import Beta
 from betajax.families.dirichlet import Dirichlet
-from betajax.families.draws import multinomial
+from betajax.families.draws import dirichlet, multinomial
 from betajax.families.grouped import GroupedFamily, log_determinant
 from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE, Information
-from betajax.special.elementwise import define_partials
-from betajax.special.gamma import digamma, digamma_gap, log_rising
+from betajax.special.gamma import log_ways
 from betajax.tracing import AnyArray, is_traced
 
 MAX_COUNT = 1e12
-
-
-@jax.custom_jvp
-def _log_ways(a: Array, x: Array) -> Array:
-    """Return log Γ(a + x)/(Γ(a)·x!).
-
-    The larger of the two Gamma functions cancels analytically. Taken apart, they would leave an
-    error of x·log x roundings, which in float32 is a whole nat at a million trials.
-    """
-    count = jnp.where(x == 0, 1, x)
-    smaller = jnp.where(a < count, jax.lax.lgamma(a), jax.lax.lgamma(count))
-    ways = log_rising(jnp.maximum(a, count), jnp.minimum(a, count)) - smaller - jnp.log(count)
-    return jnp.where(x == 0, 0, ways)
-
-
-define_partials(_log_ways, digamma_gap, lambda a, x: digamma(a + x) - digamma(x + 1))
 
 
 class Table(NamedTuple):
@@ -45,11 +28,11 @@ class Table(NamedTuple):
     totals: Array
 
     def sum_over_counts(self, shapes: Array) -> Array:
-        """Return Σ `_log_ways` over each row's counts x, (K, B), for shapes (K, G, P)."""
+        """Return Σ `log_ways` over each row's counts x, (K, B), for shapes (K, G, P)."""
         if not isinstance(self.counts, SparseRows):
-            return _log_ways(shapes[..., None], self.counts).sum(axis=(1, 2))
+            return log_ways(shapes[..., None], self.counts).sum(axis=(1, 2))
         sparse = self.counts
-        terms = _log_ways(shapes[:, 0].T[sparse.pair_columns], sparse.pair_values[:, None])
+        terms = log_ways(shapes[:, 0].T[sparse.pair_columns], sparse.pair_values[:, None])
         return _sum_by_row(terms[sparse.pairs], sparse).T
 
     def shares(self, power: float) -> AnyArray:
@@ -104,7 +87,8 @@ class CountFamily(GroupedFamily):
         if isinstance(x, SparseRows):
             table = Table(x, _sum_by_row(x.pair_values[x.pairs], x)[None])
         else:
-            counts = jnp.moveaxis(self.groups(x), 0, -1)
+            # Without the barrier XLA reads the rows in place, one number at a time.
+            counts = jax.lax.optimization_barrier(jnp.moveaxis(self.groups(x), 0, -1))
             table = Table(counts, counts.sum(axis=1))
         return table, jnp.zeros_like(table.totals[0])
 
@@ -119,7 +103,7 @@ class CountFamily(GroupedFamily):
 
     def log_densities(self, coefficients: Terms, features: Table) -> Array:
         """Return the log-probabilities, (K, B)."""
-        over_totals = _log_ways(coefficients.groups[..., None], features.totals).sum(axis=1)
+        over_totals = log_ways(coefficients.groups[..., None], features.totals).sum(axis=1)
         return features.sum_over_counts(coefficients.parts) - over_totals
 
     def maximise(self, params: Array, sums: Terms, cells: Cells, prior: Prior) -> Array:
@@ -204,7 +188,7 @@ class CountFamily(GroupedFamily):
         if total_count is None:
             raise ValueError(f"Sampling from {self} needs total_count, the number of trials.")
         parts_key, counts_key = jax.random.split(key)
-        chances = jnp.exp(self.draw_log_parts(parts_key, params))
+        chances = dirichlet(parts_key, params)
         totals = jnp.asarray(total_count, params.dtype)
         if self.paired and totals.ndim == 1:
             totals = totals[:, None]

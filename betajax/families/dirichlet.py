@@ -14,6 +14,7 @@ from betajax.cells import (
 )
 from betajax.families.base import Rule
 from betajax.families.continuous import ContinuousFamily, Logs, refuse_total_count
+from betajax.families.draws import dirichlet
 from betajax.families.grouped import against_the_rest
 from betajax.families.shapes import MIN_SHAPE
 from betajax.tracing import AnyArray, is_traced, namespace
@@ -102,4 +103,4 @@ class Dirichlet(ContinuousFamily):
     def sample(self, key: Array, params: Array, total_count: Array | None) -> Array:
         """Draw one row from each of the components in `params`."""
         refuse_total_count(self, total_count)
-        return jnp.exp(self.draw_log_parts(key, params))
+        return dirichlet(key, params)

@@ -1,4 +1,4 @@
-"""Random Gamma and multinomial variables, drawn for whole arrays at once.
+"""Random Gamma, Dirichlet and multinomial variables, drawn for whole arrays at once.
 
 JAX's own samplers repeat all their work until the last element is accepted, which on a CPU is five
 to ten times slower than NumPy.
@@ -50,15 +50,26 @@ def _by_rejection(propose: Callable[..., tuple[Any, Array]], key: Array, *params
     return jax.tree.map(lambda table: table.ravel()[:size].reshape(shape), draws)
 
 
+def _normals(key: Array, like: Array) -> Array:
+    """Draw normal variables in pairs, by Box and Muller's method. XLA's `erf_inv` is slower."""
+    radius, angle = jax.random.uniform(key, (2, -(-like.size // 2)), like.dtype)
+    radius = jnp.sqrt(-2 * jnp.log(1 - radius))
+    half = (angle - 0.5) * polynomial(_SINE, (angle - 0.5) ** 2)
+    other = jnp.minimum(angle, 1 - angle)
+    other *= polynomial(_SINE, other**2)
+    pair = jnp.concatenate([2 * half * other * radius, (1 - 2 * half**2) * radius])
+    return pair[: like.size].reshape(like.shape)
+
+
 def _propose_gamma(key: Array, shapes: Array) -> tuple[tuple[Array, Array], Array]:
     """Try Marsaglia and Tsang's cube of a normal variable, for shapes of at least 1."""
-    radius, angle, height = jax.random.uniform(key, (3, *shapes.shape), shapes.dtype)
-    centre, angle = shapes - 1 / 3, angle - 0.5
-    t = jnp.sqrt(-2 / 9 * jnp.log(1 - radius) / centre) * angle * polynomial(_SINE, angle**2)
-    log_root = jnp.log1p(t)
+    normal_key, height_key = jax.random.split(key)
+    centre = shapes - 1 / 3
+    root = jnp.maximum(1 + _normals(normal_key, shapes) * jax.lax.rsqrt(9 * centre), 0)
+    t, log_root = root - 1, jnp.log(root)
     log_chance = jnp.minimum(3 * centre * (log_root - t * (1 - t * (1 / 2 - t / 3))), 0)
-    margin = log_chance - jnp.log(1 - height)
-    return (jnp.log(centre) + 3 * log_root, margin), (t <= -1) | (margin < 0)
+    margin = log_chance - jnp.log(1 - jax.random.uniform(height_key, shapes.shape, shapes.dtype))
+    return (jnp.log(centre) + 3 * log_root, margin), margin < 0
 
 
 @jax.custom_jvp
@@ -80,6 +91,13 @@ def log_gamma(key: Array, shapes: Array) -> Array:
     raised = jnp.where(small, shapes + 1, shapes)
     logs, margins = _by_rejection(_propose_gamma, key, jax.lax.stop_gradient(raised))
     return _follow_shapes(raised, logs) - jnp.where(small, margins / shapes, 0)
+
+
+def dirichlet(key: Array, shapes: Array) -> Array:
+    """Draw a composition for each set of `shapes`, (..., P)."""
+    # Sums over a short last axis are slow.
+    logs = log_gamma(key, jnp.moveaxis(shapes, -1, 0))
+    return jnp.moveaxis(jax.nn.softmax(logs, axis=0), 0, -1)
 
 
 def _propose_binomial(key: Array, n: Array, p: Array) -> tuple[Array, Array]:

@@ -11,7 +11,6 @@ from jax import Array
 
 from betajax.cells import Cells
 from betajax.families.base import Family, Prior
-from betajax.families.draws import log_gamma
 from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE, Information
 from betajax.special.gamma import sum_of_others
 from betajax.tracing import AnyArray, PyTree
@@ -138,10 +137,6 @@ class GroupedFamily(Family):
             jnp.where(in_use, message, 0).sum(axis=-1),
             jnp.where(in_use, laplace, 0).sum(axis=-1) - self.log_prior(params, cells, prior),
         )
-
-    def draw_log_parts(self, key: Array, params: Array) -> Array:
-        """Draw the logarithms of one point of each Dirichlet group, shaped like `params`."""
-        return jax.nn.log_softmax(log_gamma(key, params), axis=-1)
 
     def match_moments(self, counts: Array, first: Array, second: Array) -> Array:
         """Return shapes from the weighted sums of the parts and of their squares.

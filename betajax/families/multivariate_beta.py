@@ -7,6 +7,7 @@ from jax import Array
 from betajax.blocks import FILLER
 from betajax.cells import Cells, Encoding, at_edges, edge_widths, half_widths, mean_log_shift
 from betajax.families.continuous import ContinuousFamily, Logs, refuse_total_count
+from betajax.families.draws import log_gamma
 from betajax.families.grouped import against_the_rest
 from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE
 from betajax.families.shared_gamma import shared_gamma_covariances
@@ -95,5 +96,5 @@ class MultivariateBeta(ContinuousFamily):
     def sample(self, key: Array, params: Array, total_count: Array | None) -> Array:
         """Draw one row from each of the components in `params`."""
         refuse_total_count(self, total_count)
-        logs = self.draw_log_parts(key, params)
+        logs = log_gamma(key, params)
         return jax.nn.sigmoid(logs[:, :-1] - logs[:, -1:])

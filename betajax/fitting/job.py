@@ -18,6 +18,7 @@ from betajax.options import (
     check_size,
     new_cells,
 )
+from betajax.programs import make_room
 from betajax.sharding import Placement
 from betajax.tracing import AnyArray, is_spread, is_traced, jit_unless_on_host, namespace, to_host
 from betajax.validation import Checked, as_floats, as_rows, as_weights, check_rows
@@ -111,6 +112,8 @@ def plan(
     encoding = Encoding(cells, traits)
     if namespace(data) is np:
         data, placement = _arrange(family, data, encoding, devices)
+    if not is_traced(data):
+        make_room("fit", family, traits, data.x.shape, x.dtype, n_components)
     history = np.empty(min(2 ** max((max_iter - 1).bit_length(), 10), 2**16), bool)
     fixed = as_fixed(fixed, n_components)
     data = placement.put(data)

@@ -106,6 +106,11 @@ def small_log_factorial(a: Array) -> Array:
     return polynomial(_FACTORIAL_SERIES, a)
 
 
+def lgamma(a: Array) -> Array:
+    """Return log Γ(a) for a > 0. JAX's also covers a < 0, with a sine that is not vectorised."""
+    return (a - 0.5) * jnp.log(a) - a + HALF_LOG_TWO_PI + stirling_remainder(a)
+
+
 def digamma(a: Array) -> Array:
     """Return ψ(a) for a > 0. It compiles faster than JAX's, which also covers a < 0."""
     return jnp.log(a) - 0.5 / a + stirling_slope(a)
@@ -122,6 +127,22 @@ def digamma_gap(a: Array, n: Array) -> Array:
 
 
 define_partials(log_rising, digamma_gap, lambda a, n: digamma(a + n))
+
+
+@jax.custom_jvp
+def log_ways(a: Array, x: Array) -> Array:
+    """Return log Γ(a + x)/(Γ(a)·x!).
+
+    The larger of the two Gamma functions cancels analytically. Taken apart, they would leave an
+    error of x·log x roundings, which in float32 is a whole nat at a million trials.
+    """
+    count = jnp.where(x == 0, 1, x)
+    smaller = jnp.where(a < count, lgamma(a), lgamma(count))
+    ways = log_rising(jnp.maximum(a, count), jnp.minimum(a, count)) - smaller - jnp.log(count)
+    return jnp.where(x == 0, 0, ways)
+
+
+define_partials(log_ways, digamma_gap, lambda a, x: digamma(a + x) - digamma(x + 1))
 
 
 def sum_of_others(alpha: Array) -> Array:
