@@ -148,6 +148,8 @@ def _cast(tree: PyTree, like: AnyArray) -> PyTree:
 
 def cast(mixture: Mixture, dtype: DTypeLike) -> Mixture:
     """Return the mixture in `dtype`, with whatever is concrete on the host."""
+    if all(type(leaf) is np.ndarray and leaf.dtype == dtype for leaf in jax.tree.leaves(mixture)):
+        return mixture
     like = np.zeros((), dtype)
     parts = (_cast(to_host(getattr(mixture, name)), like) for name in _LEAVES)
     return assemble(mixture.family, *parts)

@@ -14,9 +14,9 @@ from tests.helpers import KEY, THREE, draw
 
 PACKAGE = Path(bj.__file__).parent
 BOTTOM_UP = """
-    special programs tracing simplex blocks cells families validation options sharding chunks mixture
-    prediction em coordinates information online marginals conjugate fitting uncertainty scoring
-    selection segmentation io plot estimators __init__
+    special programs tracing simplex blocks cells families validation options sharding chunks
+    mixture prediction em coordinates information online marginals conjugate fitting uncertainty
+    scoring selection segmentation io plot estimators __init__
 """
 
 

@@ -24,7 +24,7 @@ from betajax.families import Dirichlet
 from betajax.families.grouped import against_the_rest
 from betajax.mixture import Mixture
 from betajax.options import check_count
-from betajax.simplex import normalise
+from betajax.simplex import normalise, totals
 from betajax.special import betaincinv
 from betajax.special.arguments import Numbers
 from betajax.special.elementwise import blockwise
@@ -81,7 +81,7 @@ def mle(
     Array, shape (..., k)
     """
     counts = as_counts(counts, successes, trials)
-    total = counts.sum(axis=-1, keepdims=True)
+    total = totals(counts)[..., None]
     return _normalise(require(counts, total > 0, "mle needs a positive total count", shown=total))
 
 

@@ -30,7 +30,8 @@ class Table(NamedTuple):
     def sum_over_counts(self, shapes: Array) -> Array:
         """Return Σ `log_ways` over each row's counts x, (K, B), for shapes (K, G, P)."""
         if not isinstance(self.counts, SparseRows):
-            return log_ways(shapes[..., None], self.counts).sum(axis=(1, 2))
+            terms = log_ways(shapes[..., None], self.counts)
+            return jax.lax.optimization_barrier(terms).sum(axis=(1, 2))
         sparse = self.counts
         terms = log_ways(shapes[:, 0].T[sparse.pair_columns], sparse.pair_values[:, None])
         return _sum_by_row(terms[sparse.pairs], sparse).T

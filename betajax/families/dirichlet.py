@@ -17,6 +17,7 @@ from betajax.families.continuous import ContinuousFamily, Logs, refuse_total_cou
 from betajax.families.draws import dirichlet
 from betajax.families.grouped import against_the_rest
 from betajax.families.shapes import MIN_SHAPE
+from betajax.simplex import totals
 from betajax.tracing import AnyArray, is_traced, namespace
 
 
@@ -39,7 +40,7 @@ class Dirichlet(ContinuousFamily):
     def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
         """Refuse what is not a composition."""
         tolerance = min(0.005 * x.shape[1], 0.1)
-        off = abs(x.sum(axis=1) - 1) > tolerance + scaling_error(x.dtype)
+        off = abs(totals(x) - 1) > tolerance + scaling_error(x.dtype)
         total = Rule(
             off,
             f"which is not within {tolerance:g} of the whole. Divide each row by its sum, pass "
@@ -47,7 +48,7 @@ class Dirichlet(ContinuousFamily):
         )
         outside, missing = super().rules(x, cells)
         # Counts and percentages break both rules, and the sum's remedy is the right one for them.
-        if not is_traced(off) and ((x >= 0) & (x < float("inf")))[off].all():
+        if not is_traced(off) and ((x[off] >= 0) & (x[off] < float("inf"))).all():
             return [total, outside, missing]
         return [outside, missing, total]
 

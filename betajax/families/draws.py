@@ -53,12 +53,10 @@ def _by_rejection(propose: Callable[..., tuple[Any, Array]], key: Array, *params
 def _normals(key: Array, like: Array) -> Array:
     """Draw normal variables in pairs, by Box and Muller's method. XLA's `erf_inv` is slower."""
     radius, angle = jax.random.uniform(key, (2, -(-like.size // 2)), like.dtype)
-    radius = jnp.sqrt(-2 * jnp.log(1 - radius))
-    half = (angle - 0.5) * polynomial(_SINE, (angle - 0.5) ** 2)
-    other = jnp.minimum(angle, 1 - angle)
-    other *= polynomial(_SINE, other**2)
-    pair = jnp.concatenate([2 * half * other * radius, (1 - 2 * half**2) * radius])
-    return pair[: like.size].reshape(like.shape)
+    turns = angle + np.array([[0], [0.25]], like.dtype)
+    u = abs(2 * (turns - jnp.floor(turns)) - 1) - 0.5  # sin(πu) = cos(2π·turns)
+    pairs = jnp.sqrt(-2 * jnp.log(1 - radius)) * u * polynomial(_SINE, u**2)
+    return jax.lax.optimization_barrier(pairs).ravel()[: like.size].reshape(like.shape)
 
 
 def _propose_gamma(key: Array, shapes: Array) -> tuple[tuple[Array, Array], Array]:
