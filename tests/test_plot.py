@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
-from betajax import Criteria, Selection, plot
+from betajax import BetaMixture, Criteria, Selection, plot
 from betajax.cells import measure_cells
 from betajax.families import Beta, BetaBinomial, Dirichlet, DirichletMultinomial
 from betajax.fitting.result import FitResult, Status
@@ -132,9 +132,19 @@ def test_criteria_and_history(ax):
         (lambda: plot.contours(Mixture(Dirichlet(), [1], [[1, 2, 3]])), ValueError, "ternary"),
         (lambda: plot.ternary(PILED), ValueError, "3 parts"),
         (lambda: plot.criteria(result()), TypeError, "Selection"),
+        (lambda: plot.histogram(BetaMixture()), ValueError, "no mixture_"),
+        (lambda: plot.criteria(BetaMixture()), ValueError, "auto"),
         (lambda: plot.history(PILED), TypeError, "FitResult"),
     ],
 )
 def test_bad_arguments(draw, error, message):
     with pytest.raises(error, match=message):
         draw()
+
+
+@pytest.mark.slow
+def test_an_estimator_is_drawn_as_its_results_are():
+    model = BetaMixture("auto", max_components=2, random_state=0).fit(draws(500)[:, None])
+    for draw in plot.histogram, plot.criteria, plot.history:
+        found, expected = (draw(m, ax=Figure().subplots()) for m in (model, model.selection_))
+        assert_array_equal(found.lines[0].get_xydata(), expected.lines[0].get_xydata())

@@ -12,9 +12,12 @@ import pytest
 
 import betajax as bj
 from betajax import chunks
+from tests import local_devices
 from tests.helpers import KEY, ROUNDED, THREE, assert_recovers, draw
 
 X = draw(ROUNDED, 200_000).round(2)
+ROOT = Path(__file__).parents[1]
+TWO_DEVICES = {**os.environ, "JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_X64": "1"}
 
 
 @pytest.mark.slow
@@ -52,11 +55,8 @@ def test_two_processes_with_two_devices_each_give_the_single_device_fit():
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, "-m", "tests.sharded_fit", address]
-    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_X64": "1"}
     workers = [
-        subprocess.Popen(
-            [*command, rank], env=environment, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE
-        )
+        subprocess.Popen([*command, rank], env=TWO_DEVICES, cwd=ROOT, stdout=subprocess.PIPE)
         for rank in "01"
     ]
     try:
@@ -69,3 +69,11 @@ def test_two_processes_with_two_devices_each_give_the_single_device_fit():
         for worker in workers:
             worker.kill()
             worker.communicate()
+
+
+@pytest.mark.slow
+def test_estimators_and_jit_on_two_devices_give_the_single_device_fit():
+    command = [sys.executable, "-m", "tests.local_devices"]
+    output = subprocess.check_output(command, env=TWO_DEVICES, cwd=ROOT, timeout=600)
+    expected = float(bj.fit(KEY, local_devices.X, 3).log_likelihood)
+    assert list(map(float, output.split())) == pytest.approx([expected] * 2, abs=2e-3)

@@ -54,7 +54,16 @@ class Pairs(bj.BetaBinomialMixture):
         return np.stack([successes, 20 - successes], axis=-1)
 
 
-@parametrize_with_checks([Beta(), MultivariateBeta(), Dirichlet(), Counts(), Pairs()])
+@parametrize_with_checks(
+    [
+        Beta(),
+        MultivariateBeta(),
+        Dirichlet(),
+        Counts(),
+        Pairs(),
+        bj.MixtureClassifier(Beta(random_state=0)),
+    ]
+)
 # Some checks fit a single row, which rightly warns.
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_scikit_learns_checks(estimator, check):

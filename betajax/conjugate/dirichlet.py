@@ -276,9 +276,13 @@ def _flat(function: Callable[..., Array], *arguments: Array) -> Array:
     return blockwise(function, *jnp.broadcast_arrays(*arguments))
 
 
+def _log_factorial(n: Array) -> Array:
+    return jnp.where(n <= 1, 0, lgamma(n + 1))
+
+
 @jax.jit
 def _multinomial_log_prob(p: Array, counts: Array) -> Array:
     # An unseen class of chance 0 must not give the gradient 0/0.
     powers = xlogy(counts, jnp.where(counts + p == 0, 1, p))
-    terms = powers - _flat(lgamma, counts + 1)
-    return _flat(lgamma, counts.sum(axis=-1) + 1) + terms.sum(axis=-1)
+    terms = powers - _flat(_log_factorial, counts)
+    return _flat(_log_factorial, counts.sum(axis=-1)) + terms.sum(axis=-1)

@@ -25,7 +25,8 @@ def _tails(weights: Array, shapes: Array, x: Array, y: Array) -> tuple[Array, Ar
     """Return the mass below and above x = 1 − y, each to full relative accuracy."""
     a, b, x, y = jnp.broadcast_arrays(shapes[:, :1], shapes[:, 1:], x, y)
     log_below = log_tail(*orient(a, b, x, y), True)
-    below, above = jnp.exp(log_below), -jnp.expm1(log_below)
+    # XLA would not vectorise the tails if it computed them inside the sums.
+    below, above = jax.lax.optimization_barrier((jnp.exp(log_below), -jnp.expm1(log_below)))
     return (weights[:, None] * below).sum(axis=0), (weights[:, None] * above).sum(axis=0)
 
 

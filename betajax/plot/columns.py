@@ -40,7 +40,7 @@ def histogram(
 
     Parameters
     ----------
-    model : Mixture, FitResult or Selection
+    model : Mixture, FitResult, Selection or fitted estimator
     x : array_like, optional
         Rows as for `log_prob`. Without them only the curves are drawn.
     column : int, default 0

@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 
 from betajax.fitting.result import FitResult, Status
 from betajax.mixture import check_mixture
-from betajax.plot.inputs import as_axes
+from betajax.plot.inputs import Estimator, as_axes, fitted
 from betajax.scoring import Criteria
 from betajax.selection import Selection
 
 
 def criteria(
-    selection: Selection,
+    selection: Selection | Estimator,
     *,
     names: Sequence[str] = ("mml", "bic", "aic", "icl"),
     ax: Axes | None = None,
@@ -25,7 +25,7 @@ def criteria(
 
     Parameters
     ----------
-    selection : Selection
+    selection : Selection, or an estimator that was fitted with "auto"
     names : sequence of str, default ("mml", "bic", "aic", "icl")
         Fields of `Criteria`.
     ax : Axes, optional
@@ -34,6 +34,7 @@ def criteria(
     -------
     Axes
     """
+    selection = fitted(selection, "selection_")
     if not isinstance(selection, Selection):
         raise TypeError(f"Expected the Selection that select returns; got {type(selection)}.")
     names = [names] if isinstance(names, str) else names
@@ -60,12 +61,12 @@ def criteria(
     return ax
 
 
-def history(result: FitResult | Selection, *, ax: Axes | None = None) -> Axes:
+def history(result: FitResult | Selection | Estimator, *, ax: Axes | None = None) -> Axes:
     """Draw the log-likelihood after each iteration on all the data.
 
     Parameters
     ----------
-    result : FitResult or Selection
+    result : FitResult, Selection or fitted estimator
     ax : Axes, optional
 
     Returns
@@ -73,10 +74,11 @@ def history(result: FitResult | Selection, *, ax: Axes | None = None) -> Axes:
     Axes
     """
     result = result.best if isinstance(result, Selection) else result
-    if not isinstance(result, FitResult):
-        raise TypeError(f"Expected the FitResult that fit returns; got {type(result)}.")
-    check_mixture(result.mixture)
-    values = np.asarray(result.history)
+    if isinstance(result, FitResult):
+        check_mixture(result.mixture)
+        values = np.asarray(result.history)
+    elif (values := fitted(result, "log_likelihood_history_")) is result:
+        raise TypeError(f"Expected a FitResult or a fitted estimator; got {type(result)}.")
     (steps,) = np.nonzero(np.isfinite(values))
     ax = as_axes(ax)
     ax.plot(steps + 1, values[steps], marker="o", markersize=3)

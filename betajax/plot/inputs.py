@@ -1,6 +1,6 @@
 """What every plot does with its arguments."""
 
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -13,7 +13,14 @@ from betajax.selection import Selection
 from betajax.tracing import to_host
 from betajax.validation import as_rows, as_weights, check_rows, is_sparse
 
-Model: TypeAlias = Mixture | FitResult | Selection
+
+class Estimator(Protocol):
+    """A fitted estimator. Naming its class would load scikit-learn."""
+
+    mixture_: Mixture
+
+
+Model: TypeAlias = Mixture | FitResult | Selection | Estimator
 MARGIN = 1e-4
 """Densities are drawn no nearer to an edge than this, where they may be infinite."""
 
@@ -23,10 +30,20 @@ def as_axes(ax: Axes | None) -> Axes:
     return pyplot.subplots(layout="constrained")[1] if ax is None else ax
 
 
+def fitted(model: Any, attribute: str) -> Any:
+    """Return that attribute of an estimator, and anything else as it is."""
+    if not hasattr(model, "get_params"):
+        return model
+    if getattr(model, attribute, None) is None:
+        remedy = 'n_components="auto"' if attribute == "selection_" else "a mixture estimator"
+        raise ValueError(f"This {type(model).__name__} has no {attribute}. Fit {remedy} first.")
+    return getattr(model, attribute)
+
+
 def mixture_of(model: Model) -> Mixture:
     """Return the finite mixture in `model`, with NumPy leaves."""
     model = model.best if isinstance(model, Selection) else model
-    mixture = model.mixture if isinstance(model, FitResult) else model
+    mixture: Any = model.mixture if isinstance(model, FitResult) else fitted(model, "mixture_")
     check_mixture(mixture)
     mixture = to_host(mixture)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(mixture)):

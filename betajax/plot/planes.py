@@ -31,7 +31,7 @@ def contours(
 
     Parameters
     ----------
-    model : Mixture, FitResult or Selection
+    model : Mixture, FitResult, Selection or fitted estimator
         Not of compositions, for which there is `ternary`.
     x : array_like, optional
         Rows as for `log_prob`. At most 5,000 are drawn, and counts are drawn as shares.
@@ -75,7 +75,7 @@ def ternary(model: Model, x: ArrayLike | None = None, *, ax: Axes | None = None)
 
     Parameters
     ----------
-    model : Mixture, FitResult or Selection
+    model : Mixture, FitResult, Selection or fitted estimator
         Of `Dirichlet` or `DirichletMultinomial`, with three columns.
     x : array_like, shape (N, 3), optional
         At most 5,000 rows are drawn, and counts are drawn as shares.

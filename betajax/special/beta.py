@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from betajax.special.arguments import Numbers, broadcast_floats
+from betajax.special.elementwise import blockwise
 from betajax.special.gamma import log_normaliser
 
 
@@ -43,4 +44,4 @@ def betaln(a: Numbers, b: Numbers) -> Array:
     Array, of the broadcast shape
         +inf where a shape is 0, and NaN where one is negative or not finite.
     """
-    return multibetaln(jnp.stack(broadcast_floats(a, b), axis=-1))
+    return blockwise(lambda *pair: multibetaln(jnp.stack(pair, axis=-1)), *broadcast_floats(a, b))
