@@ -338,6 +338,7 @@ def _sample(key: Array, mixture: Mixture, n: int, total_count: Array | None) -> 
         label_key, row_key = jax.random.split(key)
         labels = jax.random.choice(label_key, mixture.n_components, (size,), p=mixture.weights)
         x = mixture.family.sample_from(row_key, mixture.params, labels, totals)
+        x = jnp.where(jnp.isfinite(mixture.weights.sum()), x, jnp.nan)
         return (mixture.cells.low + mixture.cells.span * x if x.ndim == 2 else x), labels
 
     if total_count is not None:

@@ -273,7 +273,7 @@ def test_a_table_of_levels_gives_the_statistics_of_the_grid(dtype):
     x = x.astype(dtype)
     model = mixture().replace(cells=bj.find_cells(x))
     assert model.family.find_traits(x, model.cells) == Traits(True, False, True, few_levels=True)
-    nudged = np.r_[x, [[0.3, 0.3]]].astype(dtype)
+    nudged = np.r_[x, [[0.5, 0.5]]].astype(dtype)
     assert not model.family.find_traits(nudged, model.cells).few_levels
 
     whole, halves = bj.e_step(model, x), sum(bj.e_step(model, half) for half in np.split(x, 2))
@@ -292,3 +292,32 @@ def test_large_8_bit_data_keeps_its_weights_with_its_rows():
     np.testing.assert_allclose(result.mixture.params.correlation[:, 0, 1], RHOS, atol=0.02)
     expected = bj.log_likelihood(result.mixture, x, weights)
     np.testing.assert_allclose(result.log_likelihood, expected, 1e-10)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_the_normal_tail_and_its_derivatives_hold_everywhere(dtype):
+    z = np.linspace(-30, 12, 841, dtype=dtype)
+    slope = jax.grad(lambda z: normal_scores.normal_tail(z)[1].sum())
+    (logs, ratios), (slopes, bends) = jax.jit(
+        lambda z: (normal_scores.normal_tail(z), jax.jvp(slope, (z,), (jnp.ones_like(z),)))
+    )(z)
+    z, tolerance = z.astype(float), 300 * np.finfo(dtype).eps
+    expected = np.exp(stats.norm.logpdf(z) - special.log_ndtr(z))
+    np.testing.assert_allclose(logs, special.log_ndtr(z), tolerance, tolerance)
+    np.testing.assert_allclose(ratios, expected, 10 * tolerance, tolerance)
+    np.testing.assert_allclose(slopes, -expected * (z + expected), 0, 1e-3)
+    assert np.isfinite(bends).all()
+
+
+@pytest.mark.slow
+def test_float32_fits_edge_values_as_float64_does():
+    rng = np.random.default_rng(0)
+    shapes = np.array([[[0.6, 6], [5, 0.7]], [[8, 4], [0.5, 0.5]]])
+    x = np.vstack([scipy_draw(rng, *pair, 2000) for pair in zip(shapes, RHOS, strict=True)])
+    x = np.round(255 * x) / 255
+    single, double = (
+        bj.CopulaBetaMixture(2, random_state=0).fit(x.astype(dtype)) for dtype in ("f4", "f8")
+    )
+    assert single.converged_
+    np.testing.assert_allclose(single.shapes_, double.shapes_, rtol=0.01)
+    np.testing.assert_allclose(single.correlations_, double.correlations_, atol=0.005)

@@ -64,3 +64,11 @@ def test_misshapen_totals_are_refused(total_count):
     mixture = bj.Mixture(bj.DirichletMultinomial(), [1], [[1, 2]])
     with pytest.raises(ValueError, match="one for each of the 3 rows"):
         bj.sample(KEY, mixture, 3, total_count=total_count)
+
+
+@pytest.mark.slow
+def test_invalid_traced_arguments_give_nan():
+    mixture = bj.Mixture(bj.DirichletMultinomial(), [1], [[1, 2]])
+    draw = jax.jit(lambda mixture, totals: bj.sample(KEY, mixture, 3, total_count=totals)[0])
+    np.testing.assert_array_equal(draw(mixture, np.array([-5, 2.5, 4])).sum(1), [np.nan] * 2 + [4])
+    assert np.isnan(draw(mixture.replace(weights=[np.nan]), np.ones(3))).all()

@@ -148,3 +148,11 @@ def test_an_estimator_is_drawn_as_its_results_are():
     for draw in plot.histogram, plot.criteria, plot.history:
         found, expected = (draw(m, ax=Figure().subplots()) for m in (model, model.selection_))
         assert_array_equal(found.lines[0].get_xydata(), expected.lines[0].get_xydata())
+
+
+def test_counts_with_one_total_get_a_bar_each(ax):
+    successes = np.arange(21)
+    plot.histogram(
+        Mixture(BetaBinomial(), [1], [[[1, 1]]]), np.c_[successes, 20 - successes], ax=ax
+    )
+    np.testing.assert_allclose(ax.patches[0].get_data().values[1:-1], 20 / 21)

@@ -194,7 +194,8 @@ class CountFamily(GroupedFamily):
         if self.paired and totals.ndim == 1:
             totals = totals[:, None]
         totals = jnp.broadcast_to(totals, params.shape[:-1])
-        return multinomial(counts_key, totals, chances)
+        valid = (totals == abs(totals.round())) & jnp.isfinite(totals)
+        return jnp.where(valid[..., None], multinomial(counts_key, totals, chances), jnp.nan)
 
 
 class DirichletMultinomial(CountFamily):

@@ -13,8 +13,6 @@ from betajax.special.elementwise import blockwise
 from betajax.special.gamma import HALF_LOG_TWO_PI, polynomial
 from betajax.special.incomplete import log_tail, orient
 
-_FAR = -10.0
-"""Below this score the normal tail comes from its asymptotic series, and cannot underflow."""
 _TAIL_SERIES = tuple((-1) ** k * float(math.prod(range(1, 2 * k, 2))) for k in range(13))
 """|z|·Φ(z)/φ(z) as a series in 1/z²."""
 
@@ -26,9 +24,11 @@ _HERMITE_TERMS = 96
 
 def normal_tail(z: Array) -> tuple[Array, Array]:
     """Return log Φ(z), and φ(z)/Φ(z), which is minus the mean of a normal variable below z."""
-    near, far = jnp.maximum(z, _FAR), jnp.minimum(z, _FAR)
+    # Far out the asymptotic series is exact, and derivatives would overflow dividing by the mass.
+    switch = -10.0 if z.dtype == jnp.float64 else -6.0
+    is_far = z < switch
+    near, far = jnp.where(is_far, switch, z), jnp.where(is_far, z, switch)
     mass = jax.lax.erfc(-near / math.sqrt(2)) / 2
-    is_far = z < _FAR
     mass = jnp.where(is_far, -polynomial(_TAIL_SERIES, 1 / far**2) / far, mass)
     log_bell = -(z**2) / 2 - HALF_LOG_TWO_PI
     log_scale = jnp.where(is_far, log_bell, 0)

@@ -75,9 +75,8 @@ def has_few_levels(x: np.ndarray, cells: Cells) -> bool:
     coarse = n_steps.size and ((n_steps > 1) & (n_steps < _LEVELS)).all()
     if len(x) <= SINGLE_BLOCK or not coarse:
         return False
-    columns = x.T[cells.varies]
-    levels = columns * n_steps
-    return bool(((abs(levels - levels.round()) < 1e-3) | (columns == FILLER)).all())
+    levels = x.T[cells.varies] * n_steps
+    return bool((abs(levels - levels.round()) < 1e-3).all())
 
 
 def _on_grid(x: Array, inside: Array, encoding: Encoding) -> Places:

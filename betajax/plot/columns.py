@@ -70,7 +70,10 @@ def histogram(
 
     ax = as_axes(ax)
     if data is not None:
-        edges = _bin_edges(data.values, start, stop, bins, float(mixture.cells.step[column]))
+        step = float(mixture.cells.step[column])
+        if data.totals is not None and np.ptp(data.totals) == 0:
+            step = 1 / data.totals[0]
+        edges = _bin_edges(data.values, start, stop, bins, step)
         shares = np.histogram(data.values, edges, weights=data.weights)[0]
         top = _draw_bars(ax, low + span * edges, shares, top)
     for k, curve in enumerate(curves):
