@@ -1,6 +1,8 @@
 """Checks on the arguments that go with the data: sizes, priors, cells and labels."""
 
 import numbers
+import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -128,6 +130,15 @@ def as_index(name: str, index: Any, size: int) -> Any:
     if check_count(name, index, 0) >= size:
         raise ValueError(f"{name} must be below {size}; got {index}.")
     return int(index)
+
+
+def as_column(column: int | str, names: Sequence[str]) -> int:
+    """Return the position of a column that is given by position or by name."""
+    if not isinstance(column, str):
+        return as_index("column", column, len(names))
+    if column not in names:
+        raise ValueError(f"There is no column {column!r}; the columns are {reprlib.repr(names)}.")
+    return names.index(column)
 
 
 def check_size(n_components: int, x: AnyArray) -> None:

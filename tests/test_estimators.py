@@ -138,3 +138,8 @@ def test_importing_loads_no_heavy_library_and_changes_no_setting():
         "assert all(jax.config.values[name] == value for name, value in before.items())"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_thresholds_by_column_name():
+    model = bj.BetaMixture(3, random_state=0).fit(pd.DataFrame(X, columns=["a", "b"]))
+    np.testing.assert_array_equal(model.thresholds(column="b"), model.thresholds(column=1))

@@ -156,3 +156,11 @@ def test_counts_with_one_total_get_a_bar_each(ax):
         Mixture(BetaBinomial(), [1], [[[1, 1]]]), np.c_[successes, 20 - successes], ax=ax
     )
     np.testing.assert_allclose(ax.patches[0].get_data().values[1:-1], 20 / 21)
+
+
+def test_columns_by_name(ax):
+    mixture = Mixture(Beta(), [1], [[[2, 9], [9, 2]]])
+    frame = pd.DataFrame({"low": [0.1, 0.2], "high": [0.8, 0.9]})
+    assert plot.histogram(mixture, frame, column="high", ax=ax).get_xlim()[0] > 0.7
+    with pytest.raises(ValueError, match=r"no column 'hihg'.*'low', 'high'"):
+        plot.pp(mixture, frame, column="hihg")

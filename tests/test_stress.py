@@ -9,7 +9,7 @@ import os
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import betajax as bj
@@ -87,6 +87,24 @@ def test_every_outcome_is_finite_and_true(family, dtype, k, d, seed):
             * np.sort(result.mixture.params, axis=-1)[..., -2].max().clip(10)
         )
         assert again[1] - again[0] < 0.05 * min(1, weights[weights > 0].mean()) + rounding
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@settings(max_examples=CASES)
+@given(seed=st.integers(0, 2**31))
+@example(seed=130)  # It holds 1e-37.
+def test_every_copula_outcome_is_finite(dtype, seed):
+    x, weights = hard_data(bj.Beta(), dtype, 3, seed)
+    assume(weights.any())
+    result = fit_copula(np.nan_to_num(x), weights.astype(dtype))
+    finished = (result.mixture, result.log_likelihood, result.statistics)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(finished))
+    assert (result.status == bj.Status.DEGENERATE) == result.unsound.any()
+
+
+@jax.jit
+def fit_copula(x, weights):
+    return bj.fit(jax.random.key(0), x, 2, family=bj.CopulaBeta(), sample_weight=weights)
 
 
 @functools.partial(jax.jit, static_argnames="k")

@@ -15,7 +15,7 @@ from betajax import marginals
 from betajax.estimators.summary import Summary, summarise
 from betajax.families.base import Family
 from betajax.mixture import Mixture, sample
-from betajax.options import check_count
+from betajax.options import as_column, check_count
 from betajax.prediction import predict
 from betajax.scoring import Criteria, criteria
 from betajax.uncertainty import StandardErrors, count_coordinates, standard_errors
@@ -171,9 +171,12 @@ class FittedMixture(DensityMixin, BaseEstimator):
         """Return each column's quantiles, shaped like `q`. See `betajax.ppf`."""
         return self._ask_about(marginals.ppf, q, **options)
 
-    def thresholds(self, **options: Any) -> np.ndarray:
-        """Return the cut points between components, (K − 1,). See `betajax.thresholds`."""
-        return self._ask(marginals.thresholds, **options)
+    def thresholds(self, *, column: int | str | None = None) -> np.ndarray:
+        """Return the cut points in a column, by position or name. See `betajax.thresholds`."""
+        if isinstance(column, str):
+            names = getattr(self, "feature_names_in_", [])
+            column = as_column(column, list(names[:: self.family.row_rank]))
+        return self._ask(marginals.thresholds, column=column)
 
 
 def read_table(estimator: Any, X: Any, *, dtype: Any = None, **options: Any) -> Any:

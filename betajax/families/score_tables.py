@@ -88,8 +88,8 @@ def _on_grid(x: Array, inside: Array, encoding: Encoding) -> Places:
     places = Places(interval + _column_starts(x, n_intervals), place - interval)
     if not encoding.traits.ties:
         return places
-    pace = jax.lax.rsqrt(logit**2 + _EVEN_LOGITS**2) / (spacing * x * (1 - x))
-    return places._replace(blur=(inside * half_widths(x, encoding.cells.step) * pace) ** 2 / 3)
+    half_logit = inside * half_widths(x, encoding.cells.step) / (x * (1 - x))
+    return places._replace(blur=half_logit**2 / (3 * spacing**2 * (logit**2 + _EVEN_LOGITS**2)))
 
 
 def _column_starts(x: Array, size: int) -> np.ndarray:

@@ -12,8 +12,8 @@ from betajax import marginals
 from betajax.cells import at_edges, rounding_width
 from betajax.families import Beta, BetaBinomial
 from betajax.mixture import Mixture
-from betajax.options import as_index, check_count
-from betajax.plot.inputs import MARGIN, Model, as_axes, column_name, mixture_of, unit_rows
+from betajax.options import as_column, check_count
+from betajax.plot.inputs import MARGIN, Model, as_axes, column_names, mixture_of, unit_rows
 
 
 class _Column(NamedTuple):
@@ -28,7 +28,7 @@ def histogram(
     model: Model,
     x: ArrayLike | None = None,
     *,
-    column: int = 0,
+    column: int | str = 0,
     bins: int = 50,
     sample_weight: ArrayLike | None = None,
     ax: Axes | None = None,
@@ -43,7 +43,8 @@ def histogram(
     model : Mixture, FitResult, Selection or fitted estimator
     x : array_like, optional
         Rows as for `log_prob`. Without them only the curves are drawn.
-    column : int, default 0
+    column : int or str, default 0
+        A position, or a name if `x` is a frame.
     bins : int, default 50
         About how many bars. On rounded data each is a whole number of steps wide.
     sample_weight : array_like, shape (N,), optional
@@ -54,6 +55,7 @@ def histogram(
     Axes
     """
     mixture, bins = mixture_of(model), check_count("bins", bins, 3)
+    column = as_column(column, names := column_names(x, mixture))
     margin = _margin(mixture, column)
     (low, high), span = margin.cells.bounds[0], margin.cells.span[0]
     a, b = margin.params[:, 0].T[..., None]
@@ -83,7 +85,7 @@ def histogram(
     for i, cut in enumerate(cuts[np.isfinite(cuts)]):
         ax.axvline(cut, color="0.3", linestyle=":", label=None if i else "threshold")
     ax.set(xlim=(low + span * start, min(low + span * stop, high)), ylim=(0, top))
-    ax.set(xlabel=column_name(x, column, mixture), ylabel="density")
+    ax.set(xlabel=names[column], ylabel="density")
     if mixture.n_components <= 10:
         ax.legend(fontsize="small")
     return ax
@@ -93,7 +95,7 @@ def pp(
     model: Model,
     x: ArrayLike,
     *,
-    column: int = 0,
+    column: int | str = 0,
     sample_weight: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -114,6 +116,7 @@ def pp(
     Axes
     """
     mixture = mixture_of(model)
+    column = as_column(column, names := column_names(x, mixture))
     margin, data = _margin(mixture, column), _column(mixture, x, column, sample_weight)
     if data.totals is None:
         ends = _cell_ends(mixture, column, data.values)
@@ -130,14 +133,13 @@ def pp(
 
     ax = as_axes(ax)
     ax.plot([0, 1], [0, 1], color="0.6", linestyle="--", linewidth=1)
-    ax.plot(expected, observed, label=column_name(x, column, mixture))
+    ax.plot(expected, observed, label=names[column])
     ax.set(xlabel="probability under the mixture", ylabel="share of the data", aspect="equal")
     return ax
 
 
 def _margin(mixture: Mixture, column: int) -> Mixture:
     """Return one column's marginal distribution, or for counts that of the chance behind them."""
-    column = as_index("column", column, mixture.n_columns)
     shapes = np.asarray(mixture.family.marginal_shapes(mixture.params), float)[:, [column]]
     weights = mixture.weights / mixture.weights.sum(dtype=float)
     return Mixture(Beta(), weights, shapes, bounds=mixture.cells.bounds[column])

@@ -51,11 +51,12 @@ def mixture_of(model: Model) -> Mixture:
     return mixture
 
 
-def column_name(x: Any, column: int, mixture: Mixture) -> str:
-    """Return the label that a frame or a series gives the column, or a plain one."""
-    if hasattr(x, "columns") and len(x.columns) == mixture.n_columns:
-        return str(x.columns[column])
-    return str(getattr(x, "name", None) or (f"column {column}" if mixture.n_columns > 1 else "x"))
+def column_names(x: Any, mixture: Mixture) -> list[str]:
+    """Return the labels that a frame or a series gives the columns, or plain ones."""
+    d = mixture.n_columns
+    if hasattr(x, "columns") and len(x.columns) == d:
+        return [str(name) for name in x.columns]
+    return [f"column {j}" for j in range(d)] if d > 1 else [str(getattr(x, "name", None) or "x")]
 
 
 def unit_rows(

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 
 from betajax.mixture import Mixture, log_prob, responsibilities, sample
-from betajax.options import as_index
-from betajax.plot.inputs import MARGIN, Model, as_axes, column_name, mixture_of, unit_rows
+from betajax.options import as_column
+from betajax.plot.inputs import MARGIN, Model, as_axes, column_names, mixture_of, unit_rows
 
 _CONTOUR_MASSES = (0.95, 0.8, 0.5, 0.25)
 _MOST_POINTS = 5000
@@ -22,7 +22,7 @@ def contours(
     model: Model,
     x: ArrayLike | None = None,
     *,
-    columns: tuple[int, int] = (0, 1),
+    columns: tuple[int | str, int | str] = (0, 1),
     ax: Axes | None = None,
 ) -> Axes:
     """Draw the joint density of two columns over the points, coloured by likeliest component.
@@ -35,8 +35,8 @@ def contours(
         Not of compositions, for which there is `ternary`.
     x : array_like, optional
         Rows as for `log_prob`. At most 5,000 are drawn, and counts are drawn as shares.
-    columns : (int, int), default (0, 1)
-        The other columns are integrated out.
+    columns : pair of int or str, default (0, 1)
+        Positions, or names if `x` is a frame. The other columns are integrated out.
     ax : Axes, optional
 
     Returns
@@ -45,7 +45,8 @@ def contours(
     """
     mixture = mixture_of(model)
     chances, d = _chances(mixture), mixture.n_columns
-    pair = [as_index("column", column, mixture.n_columns) for column in columns]
+    names = column_names(x, mixture)
+    pair = [as_column(column, names) for column in columns]
     if len(set(pair)) != 2 or len(pair) != 2:
         raise ValueError(f"columns must be two different columns; got {columns!r}.")
     if mixture.family.is_composition:
@@ -64,7 +65,7 @@ def contours(
     _draw_plane(
         ax, mixture, x, chances, lambda u: low + span * u[:, pair], rows, lambda u: u[:, pair]
     )
-    ax.set(xlabel=column_name(x, pair[0], mixture), ylabel=column_name(x, pair[1], mixture))
+    ax.set(xlabel=names[pair[0]], ylabel=names[pair[1]])
     limits = low[:, None] + span[:, None] * np.array([-0.02, 1.02])
     ax.set(xlim=limits[0], ylim=limits[1])
     return ax
@@ -108,7 +109,7 @@ def ternary(model: Model, x: ArrayLike | None = None, *, ax: Axes | None = None)
             ax.plot(*line.T, color="0.9" if share else "black", linewidth=0.8, zorder=0.5 - share)
     _draw_plane(ax, mixture, x, chances, lambda parts: parts @ _CORNERS, rows, square)
     for column, lift in enumerate((-12, -12, 10)):
-        name, corner = column_name(x, column, mixture), (_CORNERS[column, 0], _CORNERS[column, 1])
+        name, corner = column_names(x, mixture)[column], (_CORNERS[column, 0], _CORNERS[column, 1])
         ax.annotate(name, corner, (0, lift), textcoords="offset points", ha="center", va="center")
     ax.set(xlim=(-0.08, 1.08), ylim=(-0.08, 0.95), aspect="equal")
     ax.set_axis_off()
