@@ -5,7 +5,7 @@ they are and rounded to 8 bits. The Gaussian mixture's default stop is far loose
 timed with a tolerance of one nat in all.
 """
 
-import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ import betajax as bj
 from experiments import report
 
 N_ROWS, N_COLUMNS, N_COMPONENTS = 100_000, 3, 4
-N_SEEDS = 5
+N_SEEDS = 10
 
 MODELS: dict[str, Callable[..., Any]] = {
     "CopulaBetaMixture": bj.CopulaBetaMixture,
@@ -39,11 +39,11 @@ def draw(seed: int) -> np.ndarray:
         return np.array(bj.sample(jax.random.key(seed), mixture, N_ROWS)[0])
 
 
-def seconds(model: Callable[..., Any], x: np.ndarray) -> float:
-    """Return the processor time of one fit, which other programs hardly affect."""
-    start = time.process_time()
-    model(N_COMPONENTS, random_state=0).fit(x)
-    return time.process_time() - start
+def seconds(model: Callable[..., Any], x: np.ndarray, repeats: int = 3) -> float:
+    """Return the least time of a few fits."""
+    return min(
+        timeit.repeat(lambda: model(N_COMPONENTS, random_state=0).fit(x), number=1, repeat=repeats)
+    )
 
 
 def main() -> None:
@@ -53,7 +53,7 @@ def main() -> None:
     rows = []
     for name, tables in {"continuous": exact, "8-bit": rounded}.items():
         # Each table is fitted once beforehand, as those with and without edges compile apart.
-        first = max(seconds(bj.CopulaBetaMixture, x) for x in tqdm(tables, desc="compiling"))
+        first = max(seconds(bj.CopulaBetaMixture, x, 1) for x in tqdm(tables, desc="compiling"))
         times = np.array(
             [[seconds(model, x) for model in MODELS.values()] for x in tqdm(tables, desc=name)]
         )
@@ -61,7 +61,7 @@ def main() -> None:
         ranges = (f"{np.median(r):.2f} ({r.min():.2f} to {r.max():.2f})" for r in ratios.T)
         rows.append([name, first, *np.median(times, axis=0), *ranges])
     header = ["data", "first fit", *MODELS, "ratio", "ratio at 1 nat"]
-    title = f"Processor seconds to fit, median of {N_SEEDS} mixtures"
+    title = f"Seconds to fit, median of {N_SEEDS} mixtures"
     report.write_tables("benchmark_copula", report.table(title, header, rows))
 
 

@@ -1,7 +1,7 @@
 """Cluster, model and classify labelled tables with Beta mixtures and with their peers.
 
 Every model sees the same numbers, and has the same settings on every table: its library's
-defaults, but for `COPULA_TOL`. Nothing is tuned.
+defaults, but for `COPULA_TOL`.
 """
 
 import warnings
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from sklearn.base import BaseEstimator
 from sklearn.cluster import KMeans
@@ -240,6 +241,7 @@ def draw(results: Mapping[str, Results]) -> Figure:
     for axes, measure in zip(
         figure.subplots(1, len(measures), squeeze=False)[0], measures, strict=True
     ):
+        axes.set_prop_cycle(color=colormaps["tab10" if len(results) <= 10 else "tab20"](range(20)))
         for place, (name, found) in enumerate(results.items()):
             models, values = list(found[measure]), np.array(list(found[measure].values()))
             heights = np.arange(len(models)) + 0.7 * ((place + 0.5) / len(results) - 0.5)
