@@ -301,6 +301,8 @@ def sample(
 ) -> tuple[Array, Array]:
     """Draw rows from a mixture. Continuous draws are differentiable in the shapes.
 
+    A key gives the same rows for the same `n` and dtype, on the same kind of device.
+
     Parameters
     ----------
     key : PRNG key

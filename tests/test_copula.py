@@ -93,9 +93,9 @@ def test_scores_far_in_the_tails_and_from_the_table():
     @jax.jit
     def both(shapes, x):
         scores = normal_scores.exact_scores(shapes[:, :, None], *points)
-        table = score_tables.tabulate(scores[..., x.size :], encoding)
+        table = score_tables.tabulate(scores[..., x.size :])
         places = score_tables.locate(x, True, encoding)
-        return scores[..., : x.size], score_tables.look_up(table, places)
+        return scores[..., : x.size], score_tables.interpolate(table, places)
 
     exact, (tabulated, _) = both(shapes, x)
     for column in (0, 1, 2, 60):

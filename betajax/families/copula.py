@@ -179,11 +179,14 @@ class CopulaBeta(Family):
             at_ends, at_nodes = jnp.split(
                 score(*map(jnp.hstack, zip(ends, nodes, strict=True))), [2], axis=-1
             )
+        table = score_tables.tabulate(at_nodes)
+        if encoding.traits.few_levels:
+            table = _tabulate_levels(table, margins.parts, dependence, encoding)
         return _Coefficients(
             _MARGINS.coefficients(margins, Encoding(encoding.cells, Traits())),
             shapes,
             dependence,
-            score_tables.tabulate(at_nodes, encoding),
+            table,
             # A censored value gives back its margin's normaliser, and is spread over its cell.
             gaussian_copula.Edges(
                 jnp.where(lower, 1, -1) * at_ends,
@@ -193,12 +196,15 @@ class CopulaBeta(Family):
 
     def log_densities(self, coefficients: _Coefficients, features: _Features) -> Array:
         """Return the log-densities less the offset, (K, B), with interpolated scores."""
-        scores, variances = score_tables.look_up(coefficients.table, features.places)
-        densities = _at_scores(coefficients, features, scores)
-        if variances is None:
-            return densities
-        # The mean over a cell, like that of the margins, keeps equal columns from gaining freely.
-        return densities - (coefficients.dependence.excess[..., None] * variances).sum(axis=1) / 2
+        if features.places.fraction is None:
+            scores, terms = score_tables.look_up(coefficients.table, features.places)
+            margins = terms + coefficients.margins[1][:, None]
+        else:
+            scores, variances = score_tables.interpolate(coefficients.table, features.places)
+            margins = _log_margins(coefficients, features)
+            if variances is not None:
+                margins -= _blur_losses(coefficients.dependence, variances).sum(axis=1)
+        return margins + _log_copula(coefficients, features, scores)
 
     def exact_log_densities(self, coefficients: _Coefficients, features: _Features) -> Array:
         """Return the log-densities less the offset, (K, B), from a fine table or with no table."""
@@ -206,7 +212,7 @@ class CopulaBeta(Family):
         if x.shape[1] > score_tables.EXACT_NODES // 2:
             return self.log_densities(coefficients, features)
         scores = normal_scores.exact_scores(coefficients.shapes[:, :, None], x, 1 - x)
-        return _at_scores(coefficients, features, scores)
+        return _log_margins(coefficients, features) + _log_copula(coefficients, features, scores)
 
     def cell_correction(self, params: CopulaParams, x: Array, encoding: Encoding) -> Array:
         """Integrate the margins over their cells. The copula is taken at the centre."""
@@ -371,12 +377,35 @@ def _count_pairs(cells: Cells) -> Array:
     return n_varying * (n_varying - 1) // 2
 
 
-def _at_scores(coefficients: _Coefficients, features: _Features, scores: Array) -> Array:
-    """Return the log-densities less the offset, (K, B), given the scores of the inner values."""
+def _log_margins(coefficients: _Coefficients, features: _Features) -> Array:
     logs = features.margins[: 2 * len(features.values)]
-    margins = _MARGINS.log_densities(coefficients.margins, logs)
+    return _MARGINS.log_densities(coefficients.margins, logs)
+
+
+def _log_copula(coefficients: _Coefficients, features: _Features, scores: Array) -> Array:
+    """Return the copula's log-density, (K, B), given the scores of the inner values."""
     if features.sides is None:
-        return margins + gaussian_copula.log_copula(coefficients.dependence, scores)
-    return margins + gaussian_copula.censored_log_copula(
+        return gaussian_copula.log_copula(coefficients.dependence, scores)
+    return gaussian_copula.censored_log_copula(
         coefficients.dependence, coefficients.edges, scores, features.sides
     )
+
+
+def _blur_losses(dependence: gaussian_copula.Dependence, variances: Array) -> Array:
+    """Return what the mean over each cell, (K, d, B), is below the log copula at its centre.
+
+    Like the margins' mean logarithms, it keeps equal columns from gaining freely.
+    """
+    return dependence.excess[..., None] * variances / 2
+
+
+def _tabulate_levels(
+    table: Array, shapes: Array, dependence: gaussian_copula.Dependence, encoding: Encoding
+) -> Array:
+    """Work out, for each level, all of the log-density that involves one column only."""
+    x, places = score_tables.levels(encoding)
+    scores, variances = score_tables.interpolate(table, places)
+    assert variances is not None
+    logs = _MARGINS.logs(x, Encoding(encoding.cells, Traits(edges=True, ties=True))).parts
+    terms = (shapes[..., None] * logs).sum(axis=2) - _blur_losses(dependence, variances)
+    return score_tables.tabulate_levels(scores, terms)

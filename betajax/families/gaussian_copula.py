@@ -87,7 +87,7 @@ def censored_log_copula(dependence: Dependence, edges: Edges, scores: Array, sid
     # Censored rows cost several times more, so a block without any must not pay for them.
     integrals = jax.lax.cond(
         sides.any(),
-        jax.checkpoint(_integrate_censored_rows),
+        _integrate_censored_rows,
         lambda *_: jnp.zeros_like(scores[:, 0]),
         *(dependence, edges, scores, sides),
     )

@@ -104,39 +104,46 @@ def locate(x: Array, inside: Array, encoding: Encoding) -> Places:
     return Places(levels + _column_starts(x, _LEVELS))
 
 
-def tabulate(scores: Array, encoding: Encoding) -> Array:
-    """Turn the scores at the nodes, (K, d, nodes), into a table for `look_up`.
-
-    It holds quintics, (intervals, 6, K), or else the scores and variances, (2, levels, K).
-    """
-    windows = scores[..., np.arange(scores.shape[-1] - len(_STENCIL) + 1)[:, None] + _STENCIL + 2]
+def tabulate(scores: Array) -> Array:
+    """Turn the scores at the nodes, (K, d, nodes), into quintics, (intervals, 6, K)."""
+    starts = np.arange(scores.shape[-1] - len(_STENCIL) + 1)
+    windows = scores[..., starts[:, None] + np.arange(len(_STENCIL))]
     powers = jnp.matmul(windows, _TO_POWERS.T.astype(scores.dtype), precision="highest")
-    table = jnp.moveaxis(powers.reshape(len(scores), -1, len(_STENCIL)), 0, -1)
-    if not encoding.traits.few_levels:
-        return table
-    x = np.arange(_LEVELS, dtype=scores.dtype) / _count_steps(encoding.cells)
-    inside = (x > 0) & (x < 1 - 0.5 / _LEVELS)
-    at_levels = look_up(table, _on_grid(jnp.where(inside, x, FILLER), inside, encoding))
-    return jnp.stack(
-        [values.reshape(len(scores), -1).T for values in at_levels if values is not None]
-    )
+    return jnp.moveaxis(powers.reshape(len(scores), -1, len(_STENCIL)), 0, -1)
 
 
-def look_up(table: Array, places: Places) -> tuple[Array, Array | None]:
+def _pick(table: Array, places: Places) -> Array:
+    return table.at[places.interval].get(mode="promise_in_bounds")
+
+
+def _by_component(values: Array) -> Array:
+    return jax.lax.optimization_barrier(jnp.moveaxis(values, -1, 0))
+
+
+def interpolate(table: Array, places: Places) -> tuple[Array, Array | None]:
     """Return the scores, (K, d, B), and for rounded values their variances within the cells."""
+    assert places.fraction is not None
+    terms = jnp.unstack(_pick(table, places), axis=2)
+    scores = terms[-1]
+    for term in terms[-2::-1]:
+        scores = scores * places.fraction[..., None] + term
+    if places.blur is None:
+        return _by_component(scores), None
+    return _by_component(scores), _by_component(places.blur[..., None] * (terms[1] + terms[2]) ** 2)
 
-    def pick(table: Array) -> Array:
-        return table.at[places.interval].get(mode="promise_in_bounds")
 
-    variances: Array | None
-    if places.fraction is None:
-        scores, variances = pick(table[0]), pick(table[1])
-    else:
-        terms = jnp.unstack(pick(table), axis=2)
-        scores = terms[-1]
-        for term in terms[-2::-1]:
-            scores = scores * places.fraction[..., None] + term
-        slopes = terms[1] + terms[2]
-        variances = None if places.blur is None else places.blur[..., None] * slopes**2
-    by_component = jax.tree.map(lambda values: jnp.moveaxis(values, -1, 0), (scores, variances))
-    return jax.lax.optimization_barrier(by_component)
+def levels(encoding: Encoding) -> tuple[Array, Places]:
+    """Return each column's levels, (d, L), with 0 for those not inside, and their places."""
+    x = np.arange(_LEVELS, dtype=encoding.cells.step.dtype) / _count_steps(encoding.cells)
+    inside = (x > 0) & (x < 1 - 0.5 / _LEVELS)
+    return jnp.where(inside, x, 0), _on_grid(jnp.where(inside, x, FILLER), inside, encoding)
+
+
+def tabulate_levels(scores: Array, terms: Array) -> Array:
+    """Lay out the levels' scores and their terms of the log-density, (K, d, L), for `look_up`."""
+    return jnp.stack([scores, terms]).reshape(2, len(scores), -1).mT
+
+
+def look_up(table: Array, places: Places) -> tuple[Array, Array]:
+    """Return the scores, (K, d, B), and the sum of each row's terms, (K, B)."""
+    return _by_component(_pick(table[0], places)), _by_component(sum(_pick(table[1], places)))

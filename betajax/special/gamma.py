@@ -137,7 +137,8 @@ def log_ways(a: Array, x: Array) -> Array:
     error of x·log x roundings, which in float32 is a whole nat at a million trials.
     """
     count = jnp.where(x == 0, 1, x)
-    smaller = jnp.where(a < count, lgamma(a), lgamma(count))
+    # XLA takes its own lgamma before broadcasting, and would repeat ours for every pair.
+    smaller = jnp.where(a < count, jax.lax.lgamma(a), jax.lax.lgamma(count))
     ways = log_rising(jnp.maximum(a, count), jnp.minimum(a, count)) - smaller - jnp.log(count)
     return jnp.where(x == 0, 0, ways)
 
