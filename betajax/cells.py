@@ -99,7 +99,7 @@ def plain_cells(shape: tuple[int, ...], dtype: DTypeLike, bounds: AnyArray = Non
         )
     if xp is np and not (np.isfinite(limits).all() and (limits[..., 0] < limits[..., 1]).all()):
         raise ValueError(f"bounds must be finite with low < high; got {bounds!r}.")
-    zeros = np.zeros((*shape, 2), dtype)
+    zeros = xp.zeros((*shape, 2), dtype)
     return Cells(limits + zeros, zeros[..., 0], zeros, zeros, zeros)
 
 

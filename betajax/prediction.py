@@ -7,7 +7,7 @@ import numpy as np
 from betajax.mixture import Mixture, score_rows, take_in
 from betajax.validation import InvalidValueError, is_sparse
 
-_VALUES_PER_CHUNK = 2**22
+_VALUES_PER_CHUNK = 2**20
 
 
 def chunk_rows(x: Any, n_components: int) -> int:

@@ -59,15 +59,15 @@ def fitting(n: int) -> Iterator[Case]:
     yield Case("find_cells", lambda: bj.find_cells(x))
 
     y = x[:, 0] > np.median(x[:, 0])
-    ours, bayes = bj.MixtureClassifier(bj.BetaMixture(1, random_state=0)), GaussianNB()
-    yield Case(
-        "MixtureClassifier.fit", lambda: ours.fit(x, y), "`GaussianNB`", lambda: bayes.fit(x, y)
-    )
-    ours.fit(x, y)
-    bayes.fit(x, y)
-    for name in ("predict", "predict_proba"):
-        calls = (partial(getattr(classifier, name), x) for classifier in (ours, bayes))
-        yield Case(f"MixtureClassifier.{name}", next(calls), "`GaussianNB`", next(calls))
+    ours = bj.MixtureClassifier(bj.BetaMixture(1, random_state=0)).fit(x, y)
+    peers = {
+        RIVAL: bj.MixtureClassifier(nongaussian_mixtures.BetaMixture(1, random_state=0)).fit(x, y),
+        "`GaussianNB`": GaussianNB().fit(x, y),
+    }
+    for method, arguments in {"fit": (x, y), "predict": (x,), "predict_proba": (x,)}.items():
+        for name, peer in peers.items():
+            call, theirs = (partial(getattr(model, method), *arguments) for model in (ours, peer))
+            yield Case(f"MixtureClassifier.{method}", call, name, theirs)
 
 
 def scoring(n: int) -> Iterator[Case]:

@@ -57,7 +57,10 @@ def as_counts(
         with np.errstate(invalid="ignore"):
             counts = xp.stack(xp.broadcast_arrays(successes, trials - successes), axis=-1)
     counts = with_classes(name, as_floats(counts, dtype))
-    counts = require(counts, (counts >= 0) & (counts < np.inf), f"{name} must be finite and ≥ 0")
+    # Two scalars clear sound counts far more quickly than a mask does.
+    if is_traced(counts) or not 0 <= counts.min(initial=0) <= counts.max(initial=0) < np.inf:
+        sound = (counts >= 0) & (counts < np.inf)
+        counts = require(counts, sound, f"{name} must be finite and ≥ 0")
     if whole:
         counts = require(counts, counts == counts.round(), f"{name} must be whole numbers")
     return counts

@@ -1,7 +1,6 @@
 """Inference under a single Dirichlet prior."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,7 +26,6 @@ from betajax.options import check_count
 from betajax.simplex import normalise, totals
 from betajax.special import betaincinv
 from betajax.special.arguments import Numbers
-from betajax.special.elementwise import blockwise
 from betajax.special.gamma import lgamma, log_ways
 from betajax.tracing import AnyArray
 from betajax.validation import as_floats
@@ -267,13 +265,20 @@ def _draw(key: Array, shapes: Array, n: int) -> Array:
 def log_marginal(alpha: Array, counts: Array) -> Array:
     """Return the log-probability of the counts under a Dirichlet prior."""
     alpha = alpha * jnp.ones(counts.shape[-1], alpha.dtype)
-    over_classes = _flat(log_ways, alpha, counts).sum(axis=-1)
-    return over_classes - _flat(log_ways, alpha.sum(axis=-1), counts.sum(axis=-1))
+    alpha, counts = _reverse_axes(alpha, counts)
+    over_classes = _class_sum(log_ways(alpha, counts))
+    return (over_classes - log_ways(alpha.sum(axis=0), _class_sum(counts))).T
 
 
-def _flat(function: Callable[..., Array], *arguments: Array) -> Array:
-    # Along a short last axis, XLA would not vectorise the function.
-    return blockwise(function, *jnp.broadcast_arrays(*arguments))
+def _reverse_axes(*arrays: Array) -> list[Array]:
+    """Put the classes first and the batch last: along a short last axis XLA does not vectorise."""
+    rank = max(array.ndim for array in arrays)
+    return jax.lax.optimization_barrier([jnp.array(array, ndmin=rank).T for array in arrays])
+
+
+def _class_sum(terms: Array) -> Array:
+    # Nor does it vectorise terms that it computes inside a sum.
+    return jax.lax.optimization_barrier(terms).sum(axis=0)
 
 
 def _log_factorial(n: Array) -> Array:
@@ -282,7 +287,7 @@ def _log_factorial(n: Array) -> Array:
 
 @jax.jit
 def _multinomial_log_prob(p: Array, counts: Array) -> Array:
+    p, counts = _reverse_axes(p, counts)
     # An unseen class of chance 0 must not give the gradient 0/0.
-    powers = xlogy(counts, jnp.where(counts + p == 0, 1, p))
-    terms = powers - _flat(_log_factorial, counts)
-    return _flat(_log_factorial, counts.sum(axis=-1)) + terms.sum(axis=-1)
+    terms = xlogy(counts, jnp.where(counts + p == 0, 1, p)) - _log_factorial(counts)
+    return (_log_factorial(_class_sum(counts)) + _class_sum(terms)).T

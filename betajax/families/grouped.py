@@ -65,7 +65,7 @@ class GroupedFamily(Family):
     def means(self, params: Array) -> Array:
         """Return each component's mean on the unit scale, (K, d)."""
         marginals = self.marginal_shapes(params)
-        return marginals[..., 0] / marginals.sum(axis=-1)
+        return marginals[..., 0] / (marginals[..., 0] + marginals[..., 1])
 
     def covariances(self, params: Array) -> Array:
         """Return each component's covariance matrix on the unit scale, (K, d, d)."""
@@ -166,8 +166,8 @@ def against_the_rest(shapes: Array) -> Array:
 
 def with_variances(shapes: Array, cross: Array | float) -> Array:
     """Put the variances of Beta margins, (K, d, 2), on the diagonals of `cross`, (K, d, d)."""
-    total = shapes.sum(axis=-1, keepdims=True)
-    variances = (shapes / total).prod(axis=-1, keepdims=True) / (total + 1)
+    a, b = shapes[..., :1], shapes[..., 1:]
+    variances = a / (a + b) * (b / (a + b)) / (a + b + 1)
     return jnp.where(jnp.eye(shapes.shape[1], dtype=bool), variances, cross)
 
 
