@@ -3,7 +3,7 @@
 Run as `python -m experiments.benchmark_segmentation`. The Gaussian mixture needs about 3 GB.
 """
 
-import time
+import timeit
 from collections.abc import Callable
 
 import jax
@@ -26,10 +26,7 @@ def photograph() -> np.ndarray:
 
 def show_time(name: str, call: Callable[[], object]) -> None:
     """Print how long one call takes."""
-    wall, cpu = time.perf_counter(), time.process_time()
-    call()
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    print(f"{name}: {wall:.1f} s, and {cpu:.1f} s of processor time", flush=True)
+    print(f"{name}: {timeit.timeit(call, number=1):.1f} s", flush=True)
 
 
 def main() -> None:
