@@ -5,6 +5,7 @@ distribution. So one fixed grid serves all shapes, and a row's place on it is fo
 few levels, such as 8-bit pixels, goes a step further and looks its scores up.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -146,4 +147,5 @@ def tabulate_levels(scores: Array, terms: Array) -> Array:
 
 def look_up(table: Array, places: Places) -> tuple[Array, Array]:
     """Return the scores, (K, d, B), and the sum of each row's terms, (K, B)."""
-    return _by_component(_pick(table[0], places)), _by_component(sum(_pick(table[1], places)))
+    terms = functools.reduce(jnp.add, _pick(table[1], places))
+    return _by_component(_pick(table[0], places)), _by_component(terms)
