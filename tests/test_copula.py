@@ -48,7 +48,8 @@ def scipy_draw(rng, shapes, rho, n):
     return stats.beta(*shapes.T).ppf(special.ndtr(z))
 
 
-@pytest.mark.parametrize("n_points", [N_POINTS, 1000])  # The larger is scored from a table.
+# The larger is scored from a table.
+@pytest.mark.parametrize("n_points", [N_POINTS, pytest.param(1000, marks=pytest.mark.slow)])
 @given(
     st.lists(st.floats(-1, 3), min_size=8, max_size=8),
     st.lists(st.floats(-0.99, 0.99), min_size=2, max_size=2),
@@ -212,6 +213,7 @@ def test_log_likelihood_integrates_over_the_edge_cell(fitted, rounded):
     assert fitted.log_likelihood_ == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_shrinkage_keeps_few_rows_and_equal_columns_sound(rounded):
     x = rounded[:, [0, 0, 1]]
     few = np.zeros(len(x))

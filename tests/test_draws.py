@@ -23,6 +23,7 @@ def test_gamma_draws_follow_scipy(dtype):
     assert np.abs(np.tril(ranks, -1)).max() < 4 / N**0.5
 
 
+@pytest.mark.slow
 def test_gamma_draws_have_unbiased_derivatives():
     shapes = np.array([1e-3, 0.4, 1, 20])
     slopes = jax.jit(jax.grad(lambda a: log_gamma(KEY, jnp.tile(a, (N, 1))).sum() / N))(shapes)
@@ -43,6 +44,7 @@ def test_binomial_draws_follow_scipy(dtype):
         assert stats.kstest(ranks, "uniform").pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_impossible_classes_and_empty_totals_get_nothing():
     chances = np.array([[0, 1, 0, 0], [0, 0, 0, 1], [0.25] * 4])
     counts = jax.jit(multinomial)(KEY, np.array([500.0, 3, 0]), chances)
@@ -54,6 +56,7 @@ def test_blocks_of_a_sample_differ():
     assert len(np.unique(x)) == x.size
 
 
+@pytest.mark.slow
 def test_no_rows_can_be_drawn():
     x, labels = bj.sample(KEY, THREE, 0)
     assert (x.shape, labels.shape) == ((0, 2), (0,))

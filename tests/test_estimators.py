@@ -75,6 +75,7 @@ def test_one_warning_when_it_is_due():
         bj.BetaMixture(2).fit([[0.2], [0.7]])
 
 
+@pytest.mark.slow
 def test_fractions_of_few_trials_are_pointed_to_the_count_model():
     rng = np.random.default_rng(0)
     trials = rng.integers(2, 15, 1000)
@@ -115,6 +116,7 @@ def test_chunked_prediction_equals_whole(model, monkeypatch):
         model.predict(np.r_[X, [[2, 2]]])
 
 
+@pytest.mark.slow
 def test_a_scaled_table_with_binary_integer_and_constant_columns(data_dir):
     table = np.loadtxt(data_dir / "medical/heart.dat")
     table[:, -1] = 7
@@ -140,6 +142,7 @@ def test_importing_loads_no_heavy_library_and_changes_no_setting():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+@pytest.mark.slow
 def test_thresholds_by_column_name():
     model = bj.BetaMixture(3, random_state=0).fit(pd.DataFrame(X, columns=["a", "b"]))
     np.testing.assert_array_equal(model.thresholds(column="b"), model.thresholds(column=1))

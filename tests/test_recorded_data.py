@@ -32,6 +32,7 @@ def test_rounded_mixtures_are_recovered(truth, levels):
 
 
 @pytest.mark.parametrize("stray", [0.001, 0.123456])
+@pytest.mark.slow
 def test_one_stray_value_changes_nothing(stray):
     x = draw(ROUNDED, 20_000).round(2)
     without, with_it = (bj.fit(KEY, n_components=3, **padded(v)) for v in (x, np.append(x, stray)))

@@ -116,6 +116,7 @@ def test_texture_parts_regions_of_one_mean():
     assert np.mean((labels == labels[-1, 0]) != rough) > 0.93
 
 
+@pytest.mark.slow
 def test_colours_of_one_grey_level_with_the_defaults_and_x64_off():
     truth = scene()
     image = np.array([[0.3, 0.3, 0.9], [0.8, 0.3, 0.4], [0.3, 0.8, 0.4]])[truth]
