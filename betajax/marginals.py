@@ -15,7 +15,7 @@ from betajax.families.continuous import refuse_total_count
 from betajax.families.count_margins import count_quantile, count_tail
 from betajax.mixture import Mixture, assemble, cast, check_mixture
 from betajax.options import as_index, as_total_count
-from betajax.simplex import normalise
+from betajax.simplex import is_count, normalise
 from betajax.tracing import AnyArray, is_traced
 from betajax.validation import as_floats
 
@@ -251,7 +251,7 @@ def _answer(
         return beta_tail(weights, shapes, above_low, below_high, question == "sf")
 
     def about_counts(shapes: Array, x: Array, totals: Array) -> Array:
-        valid = (totals == abs(totals.round())) & jnp.isfinite(totals)
+        valid = is_count(totals)
         totals = jnp.where(valid, totals, 0)
         if question == "ppf":
             answers = count_quantile(weights, shapes, x, totals)

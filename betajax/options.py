@@ -11,6 +11,7 @@ import numpy as np
 
 from betajax.cells import Cells, plain_cells
 from betajax.families.base import Prior
+from betajax.simplex import is_count
 from betajax.tracing import AnyArray, is_traced, namespace
 from betajax.validation import as_floats
 
@@ -100,7 +101,7 @@ def as_total_count(total_count: Any) -> AnyArray | None:
     if total_count is None:
         return None
     totals = as_floats(total_count)
-    if not is_traced(totals) and not (np.isfinite(totals) & (totals == abs(totals.round()))).all():
+    if not is_traced(totals) and not is_count(totals).all():
         raise ValueError(f"total_count must hold whole numbers ≥ 0; got {total_count!r}.")
     return totals
 

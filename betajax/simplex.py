@@ -1,9 +1,16 @@
 """Counts to proportions."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
 from betajax.tracing import AnyArray, namespace
+
+
+def is_count(values: AnyArray) -> AnyArray:
+    """Tell which values are finite whole numbers ≥ 0."""
+    return (values == abs(values.round())) & (values < math.inf)
 
 
 def totals(values: AnyArray) -> AnyArray:

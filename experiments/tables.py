@@ -158,12 +158,20 @@ def cluster(table: Table) -> Iterator[Finding]:
     """Cluster the whole table into as many groups as it has classes."""
     n_classes = len(np.unique(table.y))
     x, whole = (steps.fit_transform(table.x) for steps in (unit_scaler(), unit_scaler()[:-1]))
+
+    def agreement(model: Any, rows: np.ndarray) -> float:
+        return adjusted_rand_score(table.y, model.fit(rows).predict(rows))
+
     for name, model in (mixtures(table) | {"k-means": KMeans}).items():
         for seed in range(N_SEEDS):
-            for measure, rows in {CLUSTERING: x, ALL_COLUMNS: whole}.items():
-                if measure == CLUSTERING or rows.shape != x.shape:
-                    labels = model(n_classes, random_state=seed).fit(rows).predict(rows)
-                yield measure, name, adjusted_rand_score(table.y, labels)
+            estimator = model(n_classes, random_state=seed)
+            score = agreement(estimator, x)
+            yield CLUSTERING, name, score
+            yield (
+                ALL_COLUMNS,
+                name,
+                score if x.shape == whole.shape else agreement(estimator, whole),
+            )
 
 
 def score_held_out(table: Table) -> Iterator[Finding]:

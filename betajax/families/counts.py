@@ -15,6 +15,7 @@ from betajax.families.dirichlet import Dirichlet
 from betajax.families.draws import dirichlet, multinomial
 from betajax.families.grouped import GroupedFamily, log_determinant
 from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE, Information
+from betajax.simplex import is_count
 from betajax.special.gamma import log_ways
 from betajax.tracing import AnyArray, is_traced
 
@@ -194,8 +195,8 @@ class CountFamily(GroupedFamily):
         if self.paired and totals.ndim == 1:
             totals = totals[:, None]
         totals = jnp.broadcast_to(totals, params.shape[:-1])
-        valid = (totals == abs(totals.round())) & jnp.isfinite(totals)
-        return jnp.where(valid[..., None], multinomial(counts_key, totals, chances), jnp.nan)
+        counts = multinomial(counts_key, totals, chances)
+        return jnp.where(is_count(totals)[..., None], counts, jnp.nan)
 
 
 class DirichletMultinomial(CountFamily):
