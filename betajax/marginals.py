@@ -16,6 +16,7 @@ from betajax.families.count_margins import count_quantile, count_tail
 from betajax.mixture import Mixture, assemble, cast, check_mixture
 from betajax.options import as_index, as_total_count
 from betajax.simplex import is_count, normalise
+from betajax.special.arguments import common_dtype
 from betajax.tracing import AnyArray, is_traced
 from betajax.validation import as_floats
 
@@ -193,8 +194,15 @@ def _points(mixture: Mixture, x: Any, component: Any, total_count: Any) -> tuple
     return cast(mixture, x.dtype), x, component, totals
 
 
+def _in_one_dtype(mixture: Mixture) -> Mixture:
+    """Widen the parts of a traced mixture that has, say, float64 weights and float32 shapes."""
+    dtype = common_dtype(*jax.tree.leaves(mixture))
+    return jax.tree.map(lambda leaf: leaf.astype(dtype), mixture)
+
+
 def _narrow(mixture: Mixture, component: Array | None) -> Mixture:
     """Return the mixture with normalised weights, or only one of its components."""
+    mixture = _in_one_dtype(mixture)
     weights, params = mixture.weights, mixture.params
     if component is not None:
         weights = jnp.ones(1, weights.dtype)
@@ -216,10 +224,10 @@ def _covariance(mixture: Mixture, component: Array | None, total: Array | None) 
     mixture = _narrow(mixture, component)
     family, weights, params = mixture.family, mixture.weights, mixture.params
     means, within = family.means(params), family.covariances(params)
-    offsets = means - (weights[:, None] * means).sum(axis=0)
+    offsets = means - (weights[:, None] * means).sum(axis=0, keepdims=True)
     between = offsets[:, :, None] * offsets[:, None]
     if total is None:
-        each = (within + between) * jnp.outer(mixture.cells.span, mixture.cells.span)
+        each = (within + between) * jnp.outer(mixture.cells.span, mixture.cells.span)[None]
     else:
         # The trials' own noise is n·A times the covariance of chances with concentration A.
         n = total.astype(means.dtype)
@@ -293,6 +301,7 @@ def _answer_shape(points: tuple[int, ...], totals: tuple[int, ...], d: int) -> t
 
 @jax.jit
 def _thresholds(mixture: Mixture, column: Array) -> Array:
+    mixture = _in_one_dtype(mixture)
     shapes = jnp.take(mixture.family.marginal_shapes(mixture.params), column, axis=1)
     logits, exists = beta_crossing_logits(mixture.weights, shapes)
     return jnp.where(exists, _from_logit(logits, mixture.cells.bounds[column]), jnp.nan)

@@ -34,7 +34,7 @@ def exact_betaln(*shapes):
 
 
 def scaled_error(value, truth):
-    return np.max(np.abs(value - truth) / np.maximum(1, np.abs(truth)))
+    return np.max(np.abs(np.asarray(value) - truth) / np.maximum(1, np.abs(truth)))
 
 
 def test_known_values():

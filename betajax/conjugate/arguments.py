@@ -54,8 +54,9 @@ def as_counts(
         trials = as_floats(trials, successes.dtype)
         xp, name = namespace(successes, trials), "successes and trials − successes"
         match_shapes("successes", (*successes.shape, 2), (*trials.shape, 2), other="trials")
+        successes, trials = xp.broadcast_arrays(successes, trials)
         with np.errstate(invalid="ignore"):
-            counts = xp.stack(xp.broadcast_arrays(successes, trials - successes), axis=-1)
+            counts = xp.stack([successes, trials - successes], axis=-1)
     counts = with_classes(name, as_floats(counts, dtype))
     # Two scalars clear sound counts far more quickly than a mask does.
     if is_traced(counts) or not 0 <= counts.min(initial=0) <= counts.max(initial=0) < np.inf:

@@ -26,6 +26,7 @@ from betajax.options import check_count
 from betajax.simplex import normalise, totals
 from betajax.special import betaincinv
 from betajax.special.arguments import Numbers
+from betajax.special.elementwise import same_rank
 from betajax.special.gamma import lgamma, log_ways
 from betajax.tracing import AnyArray
 from betajax.validation import as_floats
@@ -231,8 +232,12 @@ def _prior_and_counts(
     return alpha, counts
 
 
-_add = jax.jit(jnp.add)
 _normalise = jax.jit(normalise)
+
+
+@jax.jit
+def _add(alpha: Array, counts: Array) -> Array:
+    return jnp.add(*same_rank(alpha, counts))
 
 
 @jax.jit
@@ -264,7 +269,7 @@ def _draw(key: Array, shapes: Array, n: int) -> Array:
 @jax.jit
 def log_marginal(alpha: Array, counts: Array) -> Array:
     """Return the log-probability of the counts under a Dirichlet prior."""
-    alpha = alpha * jnp.ones(counts.shape[-1], alpha.dtype)
+    alpha = jnp.broadcast_to(alpha, (*alpha.shape[:-1], counts.shape[-1]))
     alpha, counts = _reverse_axes(alpha, counts)
     over_classes = _class_sum(log_ways(alpha, counts))
     return (over_classes - log_ways(alpha.sum(axis=0), _class_sum(counts))).T
@@ -272,8 +277,7 @@ def log_marginal(alpha: Array, counts: Array) -> Array:
 
 def _reverse_axes(*arrays: Array) -> list[Array]:
     """Put the classes first and the batch last: along a short last axis XLA does not vectorise."""
-    rank = max(array.ndim for array in arrays)
-    return jax.lax.optimization_barrier([jnp.array(array, ndmin=rank).T for array in arrays])
+    return jax.lax.optimization_barrier([array.T for array in same_rank(*arrays)])
 
 
 def _class_sum(terms: Array) -> Array:

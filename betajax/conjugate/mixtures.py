@@ -22,7 +22,8 @@ from betajax.families.counts import count_family
 from betajax.families.grouped import against_the_rest
 from betajax.mixture import Mixture, assemble, log_weights
 from betajax.simplex import normalise
-from betajax.special.arguments import Numbers
+from betajax.special.arguments import Numbers, common_dtype
+from betajax.special.elementwise import same_rank
 from betajax.tracing import AnyArray, is_traced
 
 
@@ -177,13 +178,13 @@ def _log_joint(mixture: Mixture, counts: Array) -> Array:
     """Return the log of each weight times its evidence, (..., K)."""
     shapes = _shapes(mixture)
     evidence = log_marginal(shapes, counts[..., None, :])
-    return log_weights(mixture.weights.astype(shapes.dtype)) + evidence
+    return jnp.add(*same_rank(log_weights(mixture.weights.astype(shapes.dtype)), evidence))
 
 
 @jax.jit
 def _update_mixture(mixture: Mixture, counts: Array) -> Mixture:
     weights = jax.nn.softmax(_log_joint(mixture, counts))
-    return _rebuild(mixture, weights, _shapes(mixture) + counts[..., None, :])
+    return _rebuild(mixture, weights, jnp.add(*same_rank(_shapes(mixture), counts[..., None, :])))
 
 
 @jax.jit
@@ -207,7 +208,9 @@ def _add_component(mixture: Mixture, weight: Array, alpha: Array) -> Mixture:
     shapes = _shapes(mixture)
     is_new = np.arange(mixture.n_components + 1) == mixture.n_components
     padding = [(0, 0)] * (shapes.ndim - 2) + [(0, 1), (0, 0)]
-    weights = jnp.pad(normalise(mixture.weights) * (1 - weight), padding[:-1]) + is_new * weight
+    dtype = common_dtype(mixture.weights, shapes)
+    weight, others = weight.astype(dtype), normalise(mixture.weights.astype(dtype))
+    weights = jnp.where(is_new, weight, jnp.pad(others * (1 - weight), padding[:-1]))
     vague = jnp.atleast_1d(alpha)[..., None, :]
     shapes = jnp.where(is_new[:, None], vague, jnp.pad(shapes, padding))
     return _rebuild(mixture, jnp.broadcast_to(weights, shapes.shape[:-1]), shapes)

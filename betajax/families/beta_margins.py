@@ -36,7 +36,7 @@ def beta_tail(weights: Array, shapes: Array, x: Array, y: Array, upper: bool) ->
     def tail(x: Array, y: Array) -> Array:
         outside = (x <= 0) | (y <= 0)
         masses = _tails(weights, shapes, jnp.where(outside, 0.5, x), jnp.where(outside, 0.5, y))
-        return jnp.where(outside, (x <= 0) == upper, masses[upper] / sum(masses))
+        return jnp.where(outside, ((x <= 0) == upper).astype(x.dtype), masses[upper] / sum(masses))
 
     return blockwise(tail, x, y)
 
@@ -66,7 +66,7 @@ def beta_quantile_logit(weights: Array, shapes: Array, p: Array) -> Array:
         return jnp.log(below) - jnp.log(above), _density(weights, shapes, logit) / (below * above)
 
     spreads = jnp.sqrt((1 / shapes + 1 / shapes**2).sum(axis=1, keepdims=True))
-    grid = jnp.log(shapes[:, :1] / shapes[:, 1:]) + spreads * _GRID.astype(p.dtype)
+    grid = jnp.log(shapes[:, :1] / shapes[:, 1:]) + spreads * _GRID.astype(p.dtype)[None]
     grid = jnp.pad(jnp.clip(grid.ravel(), -limit, limit).sort(), 1, constant_values=(-limit, limit))
     table = log_odds(grid)[0]
 
@@ -117,7 +117,7 @@ def _quantile_jvp(primals: tuple[Array, ...], dots: tuple[Array, ...]) -> tuple[
     at = jnp.where(found, logit, 0)
     _, (below, above) = jax.jvp(lambda w, s: _tails(w, s, *_point(at)), primals[:2], dots[:2])
     density = jnp.maximum(_density(weights, shapes, at), jnp.finfo(p.dtype).tiny)
-    return logit, (dots[2] - jnp.where(p > 0.5, -above, below)) * (found / density)
+    return logit, (dots[2] - jnp.where(p > 0.5, -above, below)) * jnp.where(found, 1 / density, 0)
 
 
 def beta_crossing_logits(weights: Array, shapes: Array) -> tuple[Array, Array]:

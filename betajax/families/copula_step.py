@@ -8,7 +8,6 @@ is then exact for nearly normal margins or independent columns, and uphill for a
 import functools
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from betajax.families.shapes import information
@@ -26,7 +25,8 @@ def scoring_step(
     variances, total_variance, slack = information(shapes, ridge)
     total = variances.sum(axis=1)
     # The changes of (a, b) that shift the scores by 1, and that add 1 to their log spread.
-    shift = jnp.sqrt(variances[:, 0] / total * variances[:, 1])[:, None] * np.array([1, -1], "i1")
+    shift = jnp.sqrt(variances[:, 0] / total * variances[:, 1])
+    shift = jnp.stack([shift, -shift], axis=1)
     stretch = -variances * jnp.sqrt(2 * total_variance / total / slack)[:, None]
 
     shifts = _product(correlation, (shape_slopes * shift).sum(axis=1))
@@ -41,4 +41,4 @@ def scoring_step(
     # The fourth root of the trace of the fourth power bounds the largest relative change.
     square = _product(relative, relative)
     size = jnp.maximum(jnp.abs(log_change).max(), jnp.abs((square * square.T).sum()) ** 0.25)
-    return log_change, change - correlation * (stretches[:, None] + stretches), size
+    return log_change, change - correlation * (stretches[:, None] + stretches[None]), size

@@ -28,18 +28,21 @@ def _masses(a: Array, b: Array, k: Array, n: Array) -> Array:
     """Return the mass up to k and the mass above it, (2, K, N), for shapes (K, 1)."""
     shared = len(n) == 1  # Then the rows share their terms, and look up running sums of them.
     size = _SHARED_CHUNK if shared else _CHUNK
+    trials = n[None, None]
 
     def add_chunk(state: tuple[Array, Array]) -> tuple[Array, Array]:
         first, masses = state
         counts = (first + jnp.arange(size)).astype(a.dtype)[:, None, None]
-        terms = jnp.where(counts <= n, jnp.exp(_log_pmf(a, b, jnp.minimum(counts, n), n)), 0)
+        terms = jnp.exp(_log_pmf(a, b, jnp.minimum(counts, trials), trials))
+        terms = jnp.where(counts <= trials, terms, 0)
         if shared:
             padded = jnp.pad(terms[..., 0].T, ((0, 0), (1, 1)))
             below, above = (jax.lax.cumsum(padded, 1, reverse) for reverse in (False, True))
             taken = jnp.clip(jnp.floor(k) - first + 1, 0, size).astype(jnp.int32)
             sides = [below[:, taken], above[:, taken + 1]]
         else:
-            sides = [jnp.where(side, terms, 0).sum(axis=0) for side in (counts <= k, counts > k)]
+            reached = counts <= k[None, None]
+            sides = [jnp.where(side, terms, 0).sum(axis=0) for side in (reached, ~reached)]
         return first + size, masses + jnp.stack(sides)
 
     last, start = n.max(initial=0), (jnp.array(0), jnp.zeros((2, len(a), len(k)), a.dtype))
@@ -49,7 +52,7 @@ def _masses(a: Array, b: Array, k: Array, n: Array) -> Array:
 def count_tail(weights: Array, shapes: Array, k: Array, n: Array, upper: bool) -> Array:
     """Return P(X ≤ k), or P(X > k) if `upper`, for any real k."""
     masses = _masses(shapes[:, :1], shapes[:, 1:], *jax.lax.stop_gradient((k, n)))
-    masses = (weights[:, None] * masses).sum(axis=1)
+    masses = (weights[None, :, None] * masses).sum(axis=1)
     return jnp.where(jnp.isnan(k), jnp.nan, masses[int(upper)] / masses.sum(axis=0))
 
 
@@ -62,7 +65,7 @@ def count_quantile(weights: Array, shapes: Array, p: Array, n: Array) -> Array:
     def halve(state: tuple[Array, Array]) -> tuple[Array, Array]:
         stride, least = state
         short = count_tail(weights, shapes, least + stride - 1, n, False) < target
-        return jnp.floor(stride / 2), least + short * stride
+        return jnp.floor(stride / 2), jnp.where(short, least + stride, least)
 
     stride = jnp.ldexp(jnp.ones((), p.dtype), jnp.frexp(n.max(initial=1))[1] - 1)
     least = jax.lax.while_loop(lambda state: state[0] >= 1, halve, (stride, jnp.zeros_like(p)))[1]

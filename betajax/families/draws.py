@@ -52,7 +52,7 @@ def _by_rejection(propose: Callable[..., tuple[Any, Array]], key: Array, *params
 
 def _normals(key: Array, like: Array) -> Array:
     """Draw normal variables in pairs, by Box and Muller's method. XLA's `erf_inv` is slower."""
-    radius, angle = jax.random.uniform(key, (2, -(-like.size // 2)), like.dtype)
+    radius, angle = jax.random.uniform(key, (2, 1, -(-like.size // 2)), like.dtype)
     turns = angle + np.array([[0], [0.25]], like.dtype)
     u = abs(2 * (turns - jnp.floor(turns)) - 1) - 0.5  # sin(πu) = cos(2π·turns)
     pairs = jnp.sqrt(-2 * jnp.log(1 - radius)) * u * polynomial(_SINE, u**2)
@@ -123,7 +123,7 @@ def _count_up(key: Array, n: Array, p: Array) -> Array:
         mass *= (n - k) * odds / (k + 1)
         # Where rounding has left a little over, the vanishing terms end the count.
         goes_on = (left > 0) & (mass > np.finfo(n.dtype).eps / 16)
-        return k + 1, mass, jnp.where(goes_on, left - mass, 0), count + goes_on
+        return k + 1, mass, jnp.where(goes_on, left - mass, 0), count + goes_on.astype(count.dtype)
 
     mass = jnp.exp(n * jnp.log1p(-p))
     left = jax.random.uniform(key, n.shape, n.dtype) - mass

@@ -128,6 +128,7 @@ def _integrate(dependence: Dependence, edges: Edges, scores: Array, sides: Array
     def by_side(pairs: Array) -> Array:
         return jnp.where(sides < 0, pairs[..., :1], pairs[..., 1:])
 
+    sides = sides[None]
     censored = sides != 0
     scores = jnp.where(censored, sides * by_side(normal_tail(edges.depths)[1]), scores)
     precisions = 1 + dependence.excess[..., None]

@@ -9,7 +9,7 @@ from jax import Array
 from jax.scipy.special import ndtr
 
 from betajax.special import betaincinv
-from betajax.special.elementwise import blockwise
+from betajax.special.elementwise import blockwise, same_rank
 from betajax.special.gamma import HALF_LOG_TWO_PI, polynomial
 from betajax.special.incomplete import log_tail, orient
 
@@ -86,6 +86,6 @@ def hermite_coefficients(shapes: Array) -> Array:
     # Values near 1 have lost their spread to rounding, so those variables are mirrored.
     sign = jnp.where(shapes[..., :1] > shapes[..., 1:], -1, 1)
     shapes = jnp.sort(shapes, axis=-1)
-    values = values_at(shapes[..., None, :], sign * z.astype(shapes.dtype))
+    values = values_at(shapes[..., None, :], jnp.multiply(*same_rank(sign, z.astype(shapes.dtype))))
     centred = sign * (values - shapes[..., :1] / shapes.sum(axis=-1, keepdims=True))
     return jnp.matmul(centred, (basis[1:] * weights).T.astype(shapes.dtype), precision="highest")

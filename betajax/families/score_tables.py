@@ -86,10 +86,10 @@ def _on_grid(x: Array, inside: Array, encoding: Encoding) -> Places:
     place = (jnp.arcsinh(logit / _EVEN_LOGITS) - first) / spacing + int(_STENCIL[0])
     n_intervals = n_nodes - len(_STENCIL) + 1
     interval = jnp.clip(place.astype(jnp.int32), 0, n_intervals - 1)
-    places = Places(interval + _column_starts(x, n_intervals), place - interval)
+    places = Places(interval + _column_starts(x, n_intervals), place - interval.astype(x.dtype))
     if not encoding.traits.ties:
         return places
-    half_logit = inside * half_widths(x, encoding.cells.step) / (x * (1 - x))
+    half_logit = inside.astype(x.dtype) * half_widths(x, encoding.cells.step) / (x * (1 - x))
     return places._replace(blur=half_logit**2 / (3 * spacing**2 * (logit**2 + _EVEN_LOGITS**2)))
 
 
@@ -101,7 +101,7 @@ def locate(x: Array, inside: Array, encoding: Encoding) -> Places:
     """Return the places of values, (d, B). Those that are not `inside` (0, 1) hold the filler."""
     if not encoding.traits.few_levels:
         return _on_grid(x, inside, encoding)
-    levels = jnp.round(inside * x * _count_steps(encoding.cells)).astype(jnp.int32)
+    levels = jnp.round(inside.astype(x.dtype) * x * _count_steps(encoding.cells)).astype(jnp.int32)
     return Places(levels + _column_starts(x, _LEVELS))
 
 
@@ -135,7 +135,7 @@ def interpolate(table: Array, places: Places) -> tuple[Array, Array | None]:
 
 def levels(encoding: Encoding) -> tuple[Array, Places]:
     """Return each column's levels, (d, L), with 0 for those not inside, and their places."""
-    x = np.arange(_LEVELS, dtype=encoding.cells.step.dtype) / _count_steps(encoding.cells)
+    x = np.arange(_LEVELS, dtype=encoding.cells.step.dtype)[None] / _count_steps(encoding.cells)
     inside = (x > 0) & (x < 1 - 0.5 / _LEVELS)
     return jnp.where(inside, x, 0), _on_grid(jnp.where(inside, x, FILLER), inside, encoding)
 

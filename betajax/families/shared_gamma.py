@@ -33,7 +33,7 @@ def _summation_rule() -> tuple[np.ndarray, np.ndarray]:
 
 def shared_gamma_covariances(shapes: Array) -> Array:
     """Return the covariances off the diagonal, (K, d, d), for shapes (K, d + 1) with a₀ last."""
-    n, weights = (values.astype(shapes.dtype) for values in _summation_rule())
+    n, weights = (values.astype(shapes.dtype)[None, None] for values in _summation_rule())
     own, shared = shapes[:, :-1, None], shapes[:, -1:, None]
     log_factors = betaln(own + shared + 1, n) + (np.log(n) - betaln(shared, n)) / 2
     factors = own / (own + shared) * jnp.exp(log_factors)

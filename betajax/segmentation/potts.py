@@ -141,11 +141,17 @@ def _as_guide(guide: ArrayLike | None, grid: AnyArray) -> AnyArray:
     return values
 
 
+def _length(steps: Array) -> Array:
+    """Return the norm over the last axis, with derivative 0 rather than NaN at 0."""
+    square = (steps**2).sum(axis=-1, keepdims=True)
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
 def _links(guide: Array, radius: Array) -> list[Array]:
     """Return how much of a vote survives each step down, (H − 1, W, 1), and across."""
-    changes = [jnp.linalg.norm(jnp.diff(guide, axis=i), axis=-1, keepdims=True) for i in (0, 1)]
+    changes = [_length(jnp.diff(guide, axis=i)) for i in (0, 1)]
     mean = (changes[0].sum() + changes[1].sum()) / max(changes[0].size + changes[1].size, 1)
-    relative = [jnp.where(mean > 0, change / mean, 1) for change in changes]
+    relative = [jnp.where(mean > 0, change / jnp.where(mean > 0, mean, 1), 1) for change in changes]
     return [jnp.exp(-(_FLAT_STEP + (1 - _FLAT_STEP) * r) / radius) for r in relative]
 
 

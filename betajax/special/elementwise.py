@@ -12,6 +12,15 @@ from jax.custom_derivatives import SymbolicZero
 _BLOCK = 512
 
 
+def same_rank(*arrays: Any) -> list[Array]:
+    """Add leading axes of length 1, so that the arrays broadcast without rank promotion.
+
+    Unlike broadcasting them first, this does not repeat the work that depends on one alone.
+    """
+    rank = max(map(jnp.ndim, arrays))
+    return [jax.lax.broadcast_to_rank(array, rank) for array in arrays]
+
+
 def define_partials(function: jax.custom_jvp, *partials: Callable[..., Array]) -> None:
     """Give an elementwise function its partial derivatives, of which only those in use are traced.
 
@@ -20,8 +29,12 @@ def define_partials(function: jax.custom_jvp, *partials: Callable[..., Array]) -
 
     @partial(function.defjvp, symbolic_zeros=True)
     def rule(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Any]:
-        terms = (tangents[i] * partials[i](*primals) for i in _moving(tangents))
+        terms = (_times(partials[i](*same_rank(*primals)), tangents[i]) for i in _moving(tangents))
         return function(*primals), sum(terms)
+
+
+def _times(slope: Array, tangent: Array) -> Array:
+    return jnp.multiply(*same_rank(slope, tangent))
 
 
 def _moving(tangents: tuple[Any, ...]) -> list[int]:
@@ -52,7 +65,9 @@ def forward_differentiated(function: Callable[..., Any]) -> Callable[..., Any]:
             return jax.lax.optimization_barrier((values[0], partials))
 
         def chain(*partials: Array) -> Any:
-            return sum(slope * tangents[i] for i, slope in zip(moving, partials, strict=True))
+            return sum(
+                _times(slope, tangents[i]) for i, slope in zip(moving, partials, strict=True)
+            )
 
         value, partials = forward_differentiated(with_partials)(*primals)
         return value, jax.tree.map(chain, *partials)
@@ -73,7 +88,7 @@ def blockwise(
         return function(*arguments)
     flat = [array.ravel() for array in arguments]
     if slow is not None:
-        ahead = jnp.cumsum(slow)
+        ahead = jnp.cumsum(slow, dtype=int)
         place = jnp.where(slow.ravel(), size - ahead, jnp.arange(size) - ahead)
         moved = (jnp.empty_like(array).at[place].set(array) for array in flat)
         return blockwise(function, *moved)[place].reshape(shape)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.special.elementwise import define_partials
+from betajax.special.elementwise import define_partials, same_rank
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
@@ -78,6 +78,7 @@ def log_rising(a: Array, n: Array) -> Array:
 
     Every term carries a factor n, so the result keeps its digits however small n/a is.
     """
+    a, n = same_rank(a, n)
     shift = _shift(a + n)
     z = a + shift
     u, v = 1 / z, 1 / (z + n)
@@ -118,6 +119,7 @@ def digamma(a: Array) -> Array:
 
 def digamma_gap(a: Array, n: Array) -> Array:
     """Return ψ(a + n) − ψ(a) for a > 0 and n ≥ 0, to full relative accuracy."""
+    a, n = same_rank(a, n)
     shift = _shift(a + n)
     z = a + shift
     u, v = 1 / z, 1 / (z + n)
@@ -136,6 +138,7 @@ def log_ways(a: Array, x: Array) -> Array:
     The larger of the two Gamma functions cancels analytically. Taken apart, they would leave an
     error of x·log x roundings, which in float32 is a whole nat at a million trials.
     """
+    a, x = same_rank(a, x)
     count = jnp.where(x == 0, 1, x)
     # XLA takes its own lgamma before broadcasting, and would repeat ours for every pair.
     smaller = jnp.where(a < count, jax.lax.lgamma(a), jax.lax.lgamma(count))
