@@ -1,7 +1,6 @@
 """Questions to a mixture: its moments, and each column's tails, quantiles and thresholds."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,7 +16,8 @@ from betajax.mixture import Mixture, assemble, cast, check_mixture
 from betajax.options import as_index, as_total_count
 from betajax.simplex import is_count, normalise
 from betajax.special.arguments import common_dtype
-from betajax.tracing import AnyArray, is_traced
+from betajax.special.precision import Precise, locate, lossless_dtype, split
+from betajax.tracing import AnyArray, is_traced, to_host
 from betajax.validation import as_floats
 
 
@@ -56,7 +56,9 @@ def covariance(
     -------
     Array, shape (d, d)
     """
-    return _covariance(mixture, *_moment_options(mixture, component, total_count))
+    options = _moment_options(mixture, component, total_count)
+    # Bounds with a large offset may not differ in float32, so they are subtracted first.
+    return _covariance(mixture, to_host(mixture.cells).span, *options)
 
 
 def cdf(
@@ -85,7 +87,7 @@ def cdf(
     -------
     Array, shaped like `x`
     """
-    return _answer(*_points(mixture, x, component, total_count), "cdf")
+    return _ask(mixture, x, component, total_count, "cdf")
 
 
 def sf(
@@ -106,7 +108,7 @@ def sf(
     -------
     Array, shaped like `x`
     """
-    return _answer(*_points(mixture, x, component, total_count), "sf")
+    return _ask(mixture, x, component, total_count, "sf")
 
 
 def ppf(
@@ -132,10 +134,7 @@ def ppf(
     Array, shaped like `x`
         Under a trace, NaN for a probability outside [0, 1]. A concrete one raises `ValueError`.
     """
-    mixture, p, *options = _points(mixture, x, component, total_count)
-    if not is_traced(p) and (outside := (p < 0) | (p > 1)).any():
-        raise ValueError(f"ppf takes probabilities in [0, 1]; got {p[outside][0]:g}.")
-    return _answer(mixture, p, *options, "ppf")
+    return _ask(mixture, x, component, total_count, "ppf")
 
 
 def thresholds(mixture: Mixture, *, column: int | None = None) -> Array:
@@ -180,10 +179,10 @@ def _moment_options(mixture: Mixture, component: Any, total_count: Any) -> tuple
     return component, total
 
 
-def _points(mixture: Mixture, x: Any, component: Any, total_count: Any) -> tuple[Any, ...]:
-    """Check the arguments of `cdf`, and give the mixture the dtype of `x`."""
+def _ask(mixture: Mixture, x: Any, component: Any, total_count: Any, question: str) -> Array:
+    """Check the arguments of `cdf`, `sf` or `ppf`, and answer in the dtype that JAX gives `x`."""
     component, totals = _options(mixture, component, total_count)
-    x, d = as_floats(x), mixture.n_columns
+    x, d = as_floats(x, lossless_dtype(x)), mixture.n_columns
     if x.shape[-1:] not in [(), (1,), (d,)] and (d, x.ndim) != (1, 1):
         raise ValueError(
             f"x has shape {x.shape}, but the mixture has {d} column(s). Give shape (N, {d}), or "
@@ -191,7 +190,13 @@ def _points(mixture: Mixture, x: Any, component: Any, total_count: Any) -> tuple
         )
     if totals is not None and totals.ndim == 1 and x.ndim == 2:
         totals = totals[:, None]
-    return cast(mixture, x.dtype), x, component, totals
+    if question == "ppf" and not is_traced(x) and (outside := (x < 0) | (x > 1)).any():
+        raise ValueError(f"ppf takes probabilities in [0, 1]; got {x[outside][0]!s}.")
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    rounded, points = cast(mixture, dtype), split(x, dtype)
+    # Points that come rounded meet rounded bounds, so that a point on a bound stays on it.
+    bounds = split((rounded if points.rest is None else mixture).cells.bounds, dtype)
+    return _answer(rounded, points, bounds, component, totals, question)
 
 
 def _in_one_dtype(mixture: Mixture) -> Mixture:
@@ -220,14 +225,17 @@ def _mean(mixture: Mixture, component: Array | None, total: Array | None) -> Arr
 
 
 @jax.jit
-def _covariance(mixture: Mixture, component: Array | None, total: Array | None) -> Array:
+def _covariance(
+    mixture: Mixture, span: Array, component: Array | None, total: Array | None
+) -> Array:
     mixture = _narrow(mixture, component)
     family, weights, params = mixture.family, mixture.weights, mixture.params
     means, within = family.means(params), family.covariances(params)
     offsets = means - (weights[:, None] * means).sum(axis=0, keepdims=True)
     between = offsets[:, :, None] * offsets[:, None]
     if total is None:
-        each = (within + between) * jnp.outer(mixture.cells.span, mixture.cells.span)[None]
+        span = span.astype(means.dtype)
+        each = (within + between) * jnp.outer(span, span)[None]
     else:
         # The trials' own noise is n·A times the covariance of chances with concentration A.
         n = total.astype(means.dtype)
@@ -245,48 +253,46 @@ def _from_logit(logit: Array, bounds: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnames="question")
 def _answer(
-    mixture: Mixture, x: Array, component: Array | None, totals: Array | None, question: str
+    mixture: Mixture,
+    x: Precise,
+    bounds: Precise,
+    component: Array | None,
+    totals: Array | None,
+    question: str,
 ) -> Array:
     mixture = _narrow(mixture, component)
     weights, d = mixture.weights, mixture.n_columns
 
-    def about_values(shapes: Array, x: Array, bounds: Array) -> Array:
+    def about_values(shapes: Array, x: Precise, bounds: Precise) -> Array:
         if question == "ppf":
-            return _from_logit(beta_quantile_logit(weights, shapes, x), bounds)
-        low, high = bounds
-        x = jnp.where(jnp.isinf(x), jnp.clip(x, low, high), x)
-        above_low, below_high = (x - low) / (high - low), (high - x) / (high - low)
-        return beta_tail(weights, shapes, above_low, below_high, question == "sf")
+            return _from_logit(beta_quantile_logit(weights, shapes, locate(x)), bounds.head)
+        return beta_tail(weights, shapes, locate(x, bounds), question == "sf")
 
-    def about_counts(shapes: Array, x: Array, totals: Array) -> Array:
+    def about_counts(shapes: Array, x: Precise, totals: Array) -> Array:
         valid = is_count(totals)
         totals = jnp.where(valid, totals, 0)
         if question == "ppf":
-            answers = count_quantile(weights, shapes, x, totals)
+            answers = count_quantile(weights, shapes, locate(x), totals)
         else:
             answers = count_tail(weights, shapes, x, totals, question == "sf")
         return jnp.where(valid, answers, jnp.nan)
 
-    shape = _answer_shape(x.shape, () if totals is None else totals.shape, d)
+    shape, dtype = (
+        _answer_shape(x.head.shape, () if totals is None else totals.shape, d),
+        x.head.dtype,
+    )
 
     def columns(values: Array) -> Array:
-        return jnp.broadcast_to(values, shape).reshape(-1, d).T.astype(x.dtype)
+        return jnp.broadcast_to(values, shape).reshape(-1, d).T.astype(dtype)
 
     shapes = mixture.family.marginal_shapes(mixture.params).swapaxes(0, 1)
     if totals is None:
-        answers = _map_columns(about_values, shapes, columns(x), mixture.cells.bounds)
+        answers = jax.vmap(about_values)(shapes, jax.tree.map(columns, x), bounds)
     else:
         # With one total, all the rows share one table of probabilities.
-        totals = columns(totals) if totals.ndim else jnp.full((d, 1), totals, x.dtype)
-        answers = _map_columns(about_counts, shapes, columns(x), totals)
+        totals = columns(totals) if totals.ndim else jnp.full((d, 1), totals, dtype)
+        answers = jax.vmap(about_counts)(shapes, jax.tree.map(columns, x), totals)
     return answers.T.reshape(shape)
-
-
-def _map_columns(function: Callable[..., Array], *arguments: Array) -> Array:
-    # On a CPU, jaxlib 0.10.2 gives garbage for these float32 sums under a batch axis of length 1.
-    if len(arguments[0]) == 1:
-        return function(*(argument[0] for argument in arguments))[None]
-    return jax.vmap(function)(*arguments)
 
 
 def _answer_shape(points: tuple[int, ...], totals: tuple[int, ...], d: int) -> tuple[int, ...]:

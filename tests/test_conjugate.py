@@ -1,4 +1,5 @@
 import jax
+import mpmath
 import numpy as np
 import pytest
 from hypothesis import given
@@ -116,6 +117,45 @@ def test_a_posterior_can_be_a_scan_carry_in_single_precision():
             final, _ = jax.lax.scan(lambda m, n: (conjugate.update_mixture(m, n), 0), prior, trials)
         assert final.weights.dtype == np.float32
         assert_allclose(final.weights, [0.99715, 0.00285], atol=5e-6)
+
+
+def test_float64_levels_and_weights_keep_their_complements_in_single_precision():
+    def interval(alpha):
+        return conjugate.credible_interval(alpha, successes=59, trials=5e7, level=1 - 1e-9)
+
+    expected = stats.beta.interval(1 - 1e-9, 60, 5e7 - 58)
+    with jax.enable_x64(False), jax.debug_nans():
+        for low, high in interval(1.0), jax.jit(interval)(1.0):
+            assert low.dtype == np.float32
+            assert_allclose([low[0], high[0]], expected, rtol=1e-5)
+        weights = conjugate.add_vague_component(PRIOR, weight=1 - 1e-9).weights
+    assert_allclose(weights, [1e-10, 9e-10, 1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_few_failures_in_many_trials_survive_single_precision(x64):
+    def update(successes=10**9, trials=10**9 + 3):
+        return conjugate.update(np.ones(2, np.float32), successes=successes, trials=trials)
+
+    with jax.enable_x64(x64):
+        traced = jax.jit(update)
+        for shapes in update(), traced(10**9), traced(trials=10**9 + 3), traced(10**9, 10**9 + 3):
+            assert_array_equal(shapes, np.float32([1e9, 4]), strict=True)
+        with pytest.raises(ValueError, match="got -1 at"):
+            update(10**9 + 4)
+
+
+def test_multinomial_probabilities_of_extreme_chances_in_single_precision():
+    p, counts = np.array([[1 - 1e-9, 1e-9], [1, 1e-60]]), np.array([[5e8, 2], [7, 3]])
+    with mpmath.workdps(40):
+        expected = [
+            float(mpmath.log(mpmath.binomial(m + n, n) * mpmath.mpf(u) ** m * mpmath.mpf(v) ** n))
+            for u, v, m, n in np.c_[p, counts].tolist()
+        ]
+    with jax.enable_x64(False), jax.debug_nans():
+        found = conjugate.multinomial_log_prob(p, counts)
+    assert found.dtype == np.float32
+    assert_allclose(found, expected, rtol=1e-5)
 
 
 def test_vague_component_and_predictive_family():

@@ -116,10 +116,85 @@ def test_single_precision():
     assert_allclose(mixed(stats.beta.cdf, np.float64(x), shapes), p, rtol=1e-4)
 
 
-def test_single_precision_on_thousands_of_points():
-    # At this size XLA hands the sums to another library, which has miscompiled them.
-    x = np.linspace(0.01, 0.99, 6000, dtype=np.float32)
-    assert_allclose(cdf(one_column(), x), mixed(stats.beta.cdf, np.float64(x)), rtol=1e-4)
+def test_single_precision_on_thousands_of_points_in_a_batch_of_one():
+    # At this size XLA hands the sums over the components to another library.
+    parts = [[2, 8], [9, 9], [9, 3]], [0.3, 0.2, 0.5]
+    mixture, x = one_column(*parts), np.linspace(0.01, 0.99, 6000, dtype=np.float32)
+    expected = mixed(stats.beta.cdf, np.float64(x), *parts)
+    with jax.enable_x64(False):
+        assert_allclose(cdf(mixture, x), expected, rtol=1e-4)
+        assert_allclose(jax.vmap(lambda x: cdf(mixture, x))(x[None])[0], expected, rtol=1e-4)
+
+
+def eager_and_traced(ask, mixture, x, **options):
+    """Answer in 32-bit mode, with the mixture concrete and then traced."""
+    with jax.enable_x64(False), jax.debug_nans():
+        answers = ask(mixture, x, **options), jax.jit(lambda m: ask(m, x, **options))(mixture)
+    assert all(answer.dtype == np.float32 for answer in answers)
+    return np.array([answers[0], answers[1]], float)
+
+
+def test_float64_probabilities_keep_their_tails_in_single_precision():
+    shapes, p = [[60, 5e7], [2, 3]], np.array([1e-300, 1e-60, 0.3, 1 - 1e-9, 1 - 1e-15])
+    for x in eager_and_traced(ppf, one_column(shapes, [1, 0]), p):
+        assert_allclose(x[3], 2.373236e-6, rtol=1e-6)
+        assert_allclose(x, stats.beta.ppf(p, 60, 5e7), rtol=1e-5)
+    shapes = [[60, 5e7], [50, 4e7]]
+    with jax.enable_x64(False):
+        x = np.float64(ppf(one_column(shapes), p))
+    assert_allclose(mixed(stats.beta.cdf, x, shapes), p, rtol=1e-3)
+    assert_allclose(mixed(stats.beta.sf, x, shapes), 1 - p, rtol=1e-3)
+
+
+def test_float64_points_keep_their_distance_from_the_bounds_in_single_precision():
+    shapes, x = [[0.01, 2], [3, 0.1]], np.array([-1e-60, 1e-300, 1e-60, 1 - 1e-9, 1 + 1e-9])
+    for ask, exact in [(cdf, stats.beta.cdf), (sf, stats.beta.sf)]:
+        for found in eager_and_traced(ask, one_column(shapes), x):
+            assert_allclose(found, mixed(exact, x, shapes), rtol=1e-5)
+    with jax.enable_x64(False):
+        mirrored = sf(one_column(np.fliplr(shapes), bounds=(-1, 0)), -x)
+    assert_allclose(mirrored, mixed(stats.beta.cdf, x, shapes), rtol=1e-5)
+
+
+def test_bounds_with_a_large_offset_in_single_precision():
+    low, high = 1.7e9 + 0.1, 1.7e9 + 10.1
+    mixture, x = one_column(bounds=(low, high)), np.linspace(low, high, 4)
+    with jax.enable_x64(False):
+        assert_allclose(cdf(mixture, x), mixed(stats.beta.cdf, np.linspace(0, 1, 4)), rtol=1e-5)
+        assert_allclose(covariance(mixture), 100 * np.asarray(covariance(one_column())), 1e-5)
+        # Float32 points lie on the bounds that they were rounded from.
+        ends = cdf(one_column([[0.01, 0.01]] * 2, bounds=(0.7, 0.9)), np.float32([0.7, 0.9]))
+    assert_array_equal(ends, [0, 1])
+
+
+def test_float64_points_and_probabilities_of_counts_in_single_precision():
+    shapes = [[60, 90], [80, 100]]
+    mixture, masses = one_column(shapes, family=BetaBinomial()), count_masses(1000, shapes)
+    p = np.array([0, 1e-60, 1e-9, 0.6, 1 - 1e-9, 1 - 1e-13, 1])
+    lower = np.searchsorted(masses.cumsum(), p[:4])
+    upper = [(masses[::-1].cumsum()[:-1] > 1 - chance).sum() for chance in p[4:]]
+    for found in eager_and_traced(ppf, mixture, p, total_count=1000):
+        assert_array_equal(found, [*lower, *upper])
+    with jax.enable_x64(False):
+        below = cdf(mixture, [400 - 1e-9, 400], total_count=1000)
+    assert_allclose(below, masses.cumsum()[399:401], rtol=1e-4)
+
+
+def test_weights_and_shapes_of_different_dtypes():
+    mixture = Mixture(Beta(), WEIGHTS, np.float32(SHAPES)[:, None])
+    for ask in mean, covariance, thresholds:
+        assert_allclose(ask(mixture), ask(one_column()), rtol=1e-12, strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ask", [cdf, ppf])
+def test_no_nan_arises_on_the_way_to_a_gradient(ask):
+    def total(shapes, x):
+        return ask(Mixture(Beta(), WEIGHTS, shapes[:, None]), x).sum()
+
+    with jax.debug_nans():
+        slopes = jax.grad(total, (0, 1))(SHAPES, np.array([0, 0.3, 1]))
+    assert all(np.isfinite(slope).all() for slope in slopes)
 
 
 @pytest.mark.parametrize(

@@ -217,6 +217,29 @@ def test_lists_integers_and_broadcasting_without_x64():
     assert jax.eval_shape(betaincinv, np.ones(3, np.float32), 2, 0.5).dtype == np.float32
 
 
+def test_float64_points_keep_their_complements_and_logarithms_in_single_precision():
+    a, b = np.array([[60, 60, 60, 0.01, 3], [5e7, 5e7, 5e7, 2, 0.1]])
+    x = np.array([1e-300, 1e-60, 1 - 1e-9, 1e-60, 1 - 1e-12])
+    with mp.workdps(60):
+        rows = np.c_[a, b, x].tolist()
+        truth = np.array([exact_log_betainc(*map(mp.mpf, row)) for row in rows], float)
+    with jax.enable_x64(False), jax.debug_nans():
+        logs, traced = log_betainc(a, b, x), jax.jit(lambda a: betainc(a, b, x))(a)
+        quantiles = betaincinv(a, b, x)
+    assert logs.dtype == traced.dtype == quantiles.dtype == np.float32
+    assert_allclose(logs, truth, rtol=1e-5)
+    assert_allclose(traced, np.exp(truth), rtol=1e-5)
+    assert_allclose(quantiles, scipy.special.betaincinv(a, b, x), rtol=1e-5, atol=1e-307)
+
+
+def test_a_python_number_keeps_its_complement_beside_float32_shapes():
+    a, b = np.float32([3, 0.125])
+    value = betainc(a, b, 1 - 1e-12)
+    assert value.dtype == np.float32
+    assert_allclose(value, scipy.special.betainc(3, 0.125, 1 - 1e-12), rtol=1e-6)
+    assert np.isnan(betainc(a, b, 1 + 1e-12))
+
+
 @pytest.mark.parametrize("function", [betainc, betaincinv])
 def test_large_arrays_are_worked_in_blocks(function):
     a, b, _ = (array.reshape(3, -1) for array in sample(9003, low=0.1, high=500))

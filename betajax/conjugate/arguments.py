@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from betajax.tracing import AnyArray, is_traced, namespace
+from betajax.special.arguments import common_dtype
+from betajax.special.precision import Precise, lossless_dtype, minus, split
+from betajax.tracing import AnyArray, is_traced
 from betajax.validation import as_floats
 
 
@@ -15,9 +18,9 @@ def require(values: AnyArray, sound: AnyArray, demand: str, shown: AnyArray = No
         return jnp.where(sound.all(axis=-1, keepdims=True) if sound.ndim else sound, values, np.nan)
     if not sound.all():
         place = tuple(np.argwhere(~sound)[0].tolist())
-        value = (values if shown is None else shown)[place]
+        value = str((values if shown is None else shown)[place]).removesuffix(".0")
         index = place if shown is None else place[:-1]
-        raise ValueError(f"{demand}; got {value:g}{f' at index {list(index)}' if index else ''}.")
+        raise ValueError(f"{demand}; got {value}{f' at index {list(index)}' if index else ''}.")
     return values
 
 
@@ -42,6 +45,11 @@ def match_shapes(
         )
 
 
+def as_given(values: Any) -> AnyArray:
+    """Return floats that have lost nothing: concrete ones are float64 even if JAX's are not."""
+    return as_floats(values, lossless_dtype(values))
+
+
 def as_counts(
     counts: Any, successes: Any, trials: Any, dtype: Any = None, whole: bool = False
 ) -> AnyArray:
@@ -50,13 +58,7 @@ def as_counts(
         raise TypeError("Give either counts, or both successes= and trials=.")
     name = "counts"
     if counts is None:
-        successes = as_floats(successes, dtype)
-        trials = as_floats(trials, successes.dtype)
-        xp, name = namespace(successes, trials), "successes and trials − successes"
-        match_shapes("successes", (*successes.shape, 2), (*trials.shape, 2), other="trials")
-        successes, trials = xp.broadcast_arrays(successes, trials)
-        with np.errstate(invalid="ignore"):
-            counts = xp.stack([successes, trials - successes], axis=-1)
+        counts, name = _with_failures(successes, trials, dtype), "successes and trials − successes"
     counts = with_classes(name, as_floats(counts, dtype))
     # Two scalars clear sound counts far more quickly than a mask does.
     if is_traced(counts) or not 0 <= counts.min(initial=0) <= counts.max(initial=0) < np.inf:
@@ -67,15 +69,36 @@ def as_counts(
     return counts
 
 
+def _with_failures(successes: Any, trials: Any, dtype: Any) -> AnyArray:
+    """Return (successes, trials − successes), (..., 2). Float32 could round the failures away."""
+    pair = [jnp.asarray(n) if is_traced(n) else as_given(n) for n in (successes, trials)]
+    match_shapes("successes", (*pair[0].shape, 2), (*pair[1].shape, 2), other="trials")
+    dtype = dtype or common_dtype(pair[0])
+    if is_traced(pair):
+        return _subtract(*(split(n, dtype) for n in pair))
+    counts = np.empty((*np.broadcast_shapes(pair[0].shape, pair[1].shape), 2), dtype)
+    with np.errstate(invalid="ignore"):
+        counts[..., 0], counts[..., 1] = pair[0], np.subtract(pair[1], pair[0], dtype=float)
+    return counts
+
+
+@jax.jit
+def _subtract(successes: Precise, trials: Precise) -> AnyArray:
+    shape = jnp.broadcast_shapes(successes.head.shape, trials.head.shape)
+    successes, trials = jax.tree.map(lambda n: jnp.broadcast_to(n, shape), (successes, trials))
+    return jnp.stack([successes.head, minus(trials, successes)], axis=-1)
+
+
 def as_alpha(alpha: Any, dtype: Any = None) -> AnyArray:
     """Return checked shapes."""
     alpha = as_floats(alpha, dtype)
     return require(alpha, (alpha > 0) & (alpha < np.inf), "alpha must be positive and finite")
 
 
-def as_share(name: str, value: Any, dtype: Any) -> AnyArray:
-    """Return one checked number in [0, 1]."""
-    share = as_floats(value, dtype)
+def as_share(name: str, value: Any, dtype: Any) -> tuple[AnyArray, AnyArray]:
+    """Return one checked number in [0, 1], and its complement, which is taken before the cast."""
+    share = as_given(value)
     if share.ndim:
         raise ValueError(f"{name} must be one number; got shape {share.shape}.")
-    return require(share, (share >= 0) & (share <= 1), f"{name} must lie in [0, 1]")
+    share = require(share, (share >= 0) & (share <= 1), f"{name} must lie in [0, 1]")
+    return as_floats(share, dtype), as_floats(1 - share, dtype)

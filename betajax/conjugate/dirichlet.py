@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import xlogy
 
 from betajax.blocks import draw_rows
 from betajax.cells import scaling_error
 from betajax.conjugate.arguments import (
     as_alpha,
     as_counts,
+    as_given,
     as_share,
     match_shapes,
     require,
@@ -24,10 +24,11 @@ from betajax.families.grouped import against_the_rest
 from betajax.mixture import Mixture
 from betajax.options import check_count
 from betajax.simplex import normalise, totals
-from betajax.special import betaincinv
-from betajax.special.arguments import Numbers
+from betajax.special.arguments import Numbers, common_dtype
 from betajax.special.elementwise import same_rank
-from betajax.special.gamma import lgamma, log_ways
+from betajax.special.gamma import lgamma, log_rising, log_ways
+from betajax.special.inverse import quantile
+from betajax.special.precision import Place, Precise, log_share, split
 from betajax.tracing import AnyArray
 from betajax.validation import as_floats
 
@@ -52,14 +53,15 @@ def multinomial_log_prob(
     -------
     Array, shape (...)
     """
-    p = with_classes("p", as_floats(p))
+    p = with_classes("p", as_given(p))
     p = require(p, (p >= 0) & (p <= 1), "p must lie in [0, 1]")
     total = p.sum(axis=-1, keepdims=True)
     # The tolerance is float32's in any dtype, since chances are often computed or stored in it.
     p = require(p, abs(total - 1) <= scaling_error(np.float32), "p must sum to 1", shown=total)
-    counts = as_counts(counts, successes, trials, p.dtype, whole=True)
+    dtype = common_dtype(p)
+    counts = as_counts(counts, successes, trials, dtype, whole=True)
     match_shapes("p", p.shape, counts.shape)
-    return _multinomial_log_prob(p, counts)
+    return _multinomial_log_prob(split(p, dtype), counts)
 
 
 def mle(
@@ -176,7 +178,7 @@ def credible_interval(
     low, high : Array, shape (..., k)
     """
     shapes = update(alpha, counts, successes=successes, trials=trials)
-    return _interval(shapes, as_share("level", level, shapes.dtype))
+    return _interval(shapes, as_share("level", level, shapes.dtype)[1])
 
 
 def sample_posterior(
@@ -252,9 +254,10 @@ def _covariance(shapes: Array) -> Array:
 
 
 @jax.jit
-def _interval(shapes: Array, level: Array) -> tuple[Array, Array]:
+def _interval(shapes: Array, outside: Array) -> tuple[Array, Array]:
     pairs = against_the_rest(shapes)
-    ends = betaincinv(pairs[..., :1], pairs[..., 1:], jnp.stack([1 - level, 1 + level]) / 2)
+    chances = jnp.stack([outside / 2, 1 - outside / 2])
+    ends = quantile(pairs[..., :1], pairs[..., 1:], Place(chances, chances[::-1]))
     return ends[..., 0], ends[..., 1]
 
 
@@ -290,8 +293,13 @@ def _log_factorial(n: Array) -> Array:
 
 
 @jax.jit
-def _multinomial_log_prob(p: Array, counts: Array) -> Array:
-    p, counts = _reverse_axes(p, counts)
-    # An unseen class of chance 0 must not give the gradient 0/0.
-    terms = xlogy(counts, jnp.where(counts + p == 0, 1, p)) - _log_factorial(counts)
-    return (_log_factorial(_class_sum(counts)) + _class_sum(terms)).T
+def _multinomial_log_prob(p: Precise, counts: Array) -> Array:
+    log_p = log_share(p.head, p.depth)
+    if p.rest is not None:
+        log_p += p.rest / jnp.where(p.head == 0, 1, p.head)
+    log_p, counts = _reverse_axes(log_p, counts)
+    # The factorials of the total and of a class that holds most of it cancel on paper.
+    dominant = 2 * counts > _class_sum(counts)[None]
+    most, others = _class_sum(jnp.where(dominant, counts, 0)), jnp.where(dominant, 0, counts)
+    terms = counts * jnp.where((counts == 0) & jnp.isinf(log_p), 0, log_p) - _log_factorial(others)
+    return (log_rising(most + 1, _class_sum(others)) + _class_sum(terms)).T

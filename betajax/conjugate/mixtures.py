@@ -124,10 +124,10 @@ def add_vague_component(mixture: Mixture, *, weight: float = 0.2, alpha: Numbers
     Mixture
         With the new component last.
     """
-    shape, dtype = _check_conjugate(mixture), mixture.params.dtype
+    shape, dtype = _check_conjugate(mixture), common_dtype(mixture.params)
     alpha = as_alpha(alpha, dtype)
     match_shapes("alpha", alpha.shape or shape, shape, other="the mixture")
-    return _add_component(mixture, as_share("weight", weight, dtype), alpha)
+    return _add_component(mixture, *as_share("weight", weight, dtype), alpha)
 
 
 def _check_conjugate(mixture: Any) -> tuple[int, ...]:
@@ -204,13 +204,13 @@ def _effective_sample_size(mixture: Mixture) -> Array:
 
 
 @jax.jit
-def _add_component(mixture: Mixture, weight: Array, alpha: Array) -> Mixture:
+def _add_component(mixture: Mixture, weight: Array, rest: Array, alpha: Array) -> Mixture:
     shapes = _shapes(mixture)
     is_new = np.arange(mixture.n_components + 1) == mixture.n_components
     padding = [(0, 0)] * (shapes.ndim - 2) + [(0, 1), (0, 0)]
     dtype = common_dtype(mixture.weights, shapes)
     weight, others = weight.astype(dtype), normalise(mixture.weights.astype(dtype))
-    weights = jnp.where(is_new, weight, jnp.pad(others * (1 - weight), padding[:-1]))
+    weights = jnp.where(is_new, weight, jnp.pad(others * rest.astype(dtype), padding[:-1]))
     vague = jnp.atleast_1d(alpha)[..., None, :]
     shapes = jnp.where(is_new[:, None], vague, jnp.pad(shapes, padding))
     return _rebuild(mixture, jnp.broadcast_to(weights, shapes.shape[:-1]), shapes)

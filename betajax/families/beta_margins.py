@@ -15,30 +15,36 @@ from jax import Array
 from betajax.special.elementwise import blockwise
 from betajax.special.incomplete import log_tail, orient
 from betajax.special.kernel import log_kernel
+from betajax.special.precision import Place, log_share
 
 _MAX_STEPS = 128
 _GRID = np.linspace(-8, 8, 65)
 """Where each component is tabulated to bracket a quantile, in standard deviations of its logit."""
 
 
-def _tails(weights: Array, shapes: Array, x: Array, y: Array) -> tuple[Array, Array]:
-    """Return the mass below and above x = 1 − y, each to full relative accuracy."""
-    a, b, x, y = jnp.broadcast_arrays(shapes[:, :1], shapes[:, 1:], x, y)
-    log_below = log_tail(*orient(a, b, x, y), True)
-    # XLA would not vectorise the tails if it computed them inside the sums.
-    below, above = jax.lax.optimization_barrier((jnp.exp(log_below), -jnp.expm1(log_below)))
-    return (weights[:, None] * below).sum(axis=0), (weights[:, None] * above).sum(axis=0)
+def _log_tails(shapes: Array, place: Place) -> Array:
+    """Return the logarithm of each component's mass below the points, (K, N)."""
+    a, b, x, y = jnp.broadcast_arrays(shapes[:, :1], shapes[:, 1:], place.x, place.y)
+    return log_tail(*orient(a, b, x, y), True, None if place.depth is None else place.depth[None])
 
 
-def beta_tail(weights: Array, shapes: Array, x: Array, y: Array, upper: bool) -> Array:
-    """Return P(X ≤ x), or P(X > x) if `upper`, for any real x = 1 − y."""
+def _mix(weights: Array, *terms: Array) -> list[Array]:
+    # XLA would not vectorise the terms if it computed them inside the sums.
+    return [(weights[:, None] * term).sum(axis=0) for term in jax.lax.optimization_barrier(terms)]
 
-    def tail(x: Array, y: Array) -> Array:
+
+def beta_tail(weights: Array, shapes: Array, place: Place, upper: bool) -> Array:
+    """Return P(X ≤ x), or P(X > x) if `upper`, for any real x, to full relative accuracy."""
+
+    def tail(place: Place) -> Array:
+        x, y, depth = place
         outside = (x <= 0) | (y <= 0)
-        masses = _tails(weights, shapes, jnp.where(outside, 0.5, x), jnp.where(outside, 0.5, y))
+        inner = Place(jnp.where(outside, 0.5, x), jnp.where(outside, 0.5, y), depth)
+        logs = _log_tails(shapes, inner)
+        masses = _mix(weights, jnp.exp(logs), -jnp.expm1(logs))
         return jnp.where(outside, ((x <= 0) == upper).astype(x.dtype), masses[upper] / sum(masses))
 
-    return blockwise(tail, x, y)
+    return blockwise(tail, place)
 
 
 def _point(logit: Array) -> tuple[Array, Array]:
@@ -50,29 +56,40 @@ def _log_densities(shapes: Array, logit: Array) -> Array:
     return log_kernel(*jnp.broadcast_arrays(shapes[..., 0], shapes[..., 1], *_point(logit)))
 
 
-def _density(weights: Array, shapes: Array, logit: Array) -> Array:
-    return (weights[:, None] * jnp.exp(_log_densities(shapes[:, None], logit))).sum(axis=0)
+def _log_odds(weights: Array, shapes: Array, logit: Array) -> tuple[Array, Array]:
+    """Return the logit of the distribution function, and its slope."""
+    logs = _log_tails(shapes, Place(*_point(logit)))
+    # The lower tail is measured against its largest term, since the dtype may not hold it.
+    largest = float(jnp.finfo(logit.dtype).max)
+    unit = jax.lax.stop_gradient(logs).max(axis=0, where=weights[:, None] > 0, initial=-largest)
+    cap = math.log(largest) / 2  # Only a component of weight zero reaches it.
+
+    def scaled(logs: Array) -> Array:
+        return jnp.exp(jnp.minimum(logs - unit[None], cap))
+
+    densities = scaled(_log_densities(shapes[:, None], logit))
+    below, above, density = _mix(weights, scaled(logs), -jnp.expm1(logs), densities)
+    return unit + jnp.log(below) - jnp.log(above), density / (below * above)
+
+
+def beta_quantile_logit(weights: Array, shapes: Array, chance: Place) -> Array:
+    """Return the logit of the quantile, infinite where x or 1 − x underflows."""
+    target = log_share(chance.x, chance.depth) - log_share(chance.y, None)
+    return _invert_log_odds(weights, shapes, target)
 
 
 @jax.custom_jvp
-def beta_quantile_logit(weights: Array, shapes: Array, p: Array) -> Array:
-    """Return the logit of the quantile, infinite where x or 1 − x underflows."""
-    info = jnp.finfo(p.dtype)
+def _invert_log_odds(weights: Array, shapes: Array, targets: Array) -> Array:
+    info = jnp.finfo(targets.dtype)
     limit = -math.log(info.tiny) - 1
-
-    def log_odds(logit: Array) -> tuple[Array, Array]:
-        """Return the logit of the distribution function, and its slope."""
-        below, above = _tails(weights, shapes, *_point(logit))
-        return jnp.log(below) - jnp.log(above), _density(weights, shapes, logit) / (below * above)
-
     spreads = jnp.sqrt((1 / shapes + 1 / shapes**2).sum(axis=1, keepdims=True))
-    grid = jnp.log(shapes[:, :1] / shapes[:, 1:]) + spreads * _GRID.astype(p.dtype)[None]
+    grid = jnp.log(shapes[:, :1] / shapes[:, 1:]) + spreads * _GRID.astype(targets.dtype)[None]
     grid = jnp.pad(jnp.clip(grid.ravel(), -limit, limit).sort(), 1, constant_values=(-limit, limit))
-    table = log_odds(grid)[0]
+    table = _log_odds(weights, shapes, grid)[0]
 
     def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, active, target, logit, low, high, stride = state
-        value, slope = log_odds(logit)
+        value, slope = _log_odds(weights, shapes, logit)
         miss = value - target
         low, high = jnp.where(miss < 0, logit, low), jnp.where(miss < 0, high, logit)
         newton = logit - miss / slope
@@ -85,8 +102,7 @@ def beta_quantile_logit(weights: Array, shapes: Array, p: Array) -> Array:
         unsettled = active & ~close & (stride > info.eps * (1 + abs(logit)))
         return count + 1, unsettled, target, jnp.where(active, moved, logit), low, high, stride
 
-    def solve(p: Array) -> Array:
-        target = jnp.log(p) - jnp.log1p(-p)
+    def solve(target: Array) -> Array:
         right = jnp.clip(jnp.searchsorted(table, target), 1, len(grid) - 1)
         low, high = grid[right - 1], grid[right]
         share = (target - table[right - 1]) / (table[right] - table[right - 1])
@@ -105,19 +121,23 @@ def beta_quantile_logit(weights: Array, shapes: Array, p: Array) -> Array:
         beyond = [active, target <= table[0], target >= table[-1]]
         return jnp.select(beyond, [logit, -jnp.inf, jnp.inf], jnp.nan)
 
-    return blockwise(solve, p)
+    return blockwise(solve, targets)
 
 
-@beta_quantile_logit.defjvp
+@_invert_log_odds.defjvp
 def _quantile_jvp(primals: tuple[Array, ...], dots: tuple[Array, ...]) -> tuple[Array, Array]:
-    """Differentiate the smaller tail implicitly."""
-    weights, shapes, p = primals
-    logit = beta_quantile_logit(*primals)
+    """Differentiate the log-odds implicitly."""
+    weights, shapes, _ = primals
+    logit = _invert_log_odds(*primals)
     found = jnp.isfinite(logit)
-    at = jnp.where(found, logit, 0)
-    _, (below, above) = jax.jvp(lambda w, s: _tails(w, s, *_point(at)), primals[:2], dots[:2])
-    density = jnp.maximum(_density(weights, shapes, at), jnp.finfo(p.dtype).tiny)
-    return logit, (dots[2] - jnp.where(p > 0.5, -above, below)) * jnp.where(found, 1 / density, 0)
+    # Where there is no root, any point will do at which neither tail vanishes.
+    heaviest = jax.lax.stop_gradient(shapes[weights.argmax()])
+    at = jnp.where(found, logit, jnp.log(heaviest[0] / heaviest[1]))
+    _, change, slope = jax.jvp(
+        lambda w, s: _log_odds(w, s, at), primals[:2], dots[:2], has_aux=True
+    )
+    run = jnp.where(found, 1 / jnp.maximum(slope, jnp.finfo(slope.dtype).tiny), 0)
+    return logit, (dots[2] - change) * run
 
 
 def beta_crossing_logits(weights: Array, shapes: Array) -> tuple[Array, Array]:

@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from betajax.special.precision import Precise, is_concrete, split
+
 Numbers = ArrayLike | Sequence[Any]
 
 
@@ -32,3 +34,22 @@ def broadcast_floats(*arguments: Numbers) -> Sequence[Array]:
     arrays = [jnp.asarray(argument) for argument in arguments]
     dtype = common_dtype(*arrays)
     return jnp.broadcast_arrays(*(array.astype(dtype) for array in arrays))
+
+
+def shapes_and_point(a: Numbers, b: Numbers, x: Numbers) -> tuple[Any, Any, Precise]:
+    """Prepare the arguments of a compiled function, before `jit` can round the point."""
+    a, b, x = map(_as_array, (a, b, x))
+    return a, b, split(x, common_dtype(a, b, x))
+
+
+def broadcast_point(a: Array, b: Array, point: Any) -> tuple[Array, Array, Any]:
+    """Broadcast shapes and a pytree of the point's parts, and give them the point's dtype."""
+    parts, structure = jax.tree.flatten(point)
+    a, b, *parts = jnp.broadcast_arrays(*(part.astype(parts[0].dtype) for part in (a, b, *parts)))
+    return a, b, jax.tree.unflatten(structure, parts)
+
+
+def _as_array(values: Numbers) -> Any:
+    if isinstance(values, Array | np.ndarray | int | float):
+        return values
+    return np.asarray(values) if is_concrete(values) else jnp.asarray(values)

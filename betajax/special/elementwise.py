@@ -38,7 +38,7 @@ def _times(slope: Array, tangent: Array) -> Array:
 
 
 def _moving(tangents: tuple[Any, ...]) -> list[int]:
-    return [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+    return [i for i, dot in enumerate(tangents) if not isinstance(dot, SymbolicZero | None)]
 
 
 def forward_differentiated(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,22 +75,23 @@ def forward_differentiated(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def blockwise(
-    function: Callable[..., Array], *arguments: Array, slow: Array | None = None
-) -> Array:
-    """Apply an elementwise function to one block at a time of arrays of one shape.
+def blockwise(function: Callable[..., Array], *arguments: Any, slow: Array | None = None) -> Array:
+    """Apply an elementwise function to one block at a time of arrays, or pytrees, of one shape.
 
     A block stays in the cache through the function's loops, and a slow element holds up only its
     own block. Elements marked as `slow` are first moved together, so that they hold up few.
     """
-    shape, size = arguments[0].shape, arguments[0].size
+    first = jax.tree.leaves(arguments)[0]
+    shape, size = first.shape, first.size
     if size <= 16 * _BLOCK:
         return function(*arguments)
-    flat = [array.ravel() for array in arguments]
+    flat = jax.tree.map(jnp.ravel, arguments)
     if slow is not None:
         ahead = jnp.cumsum(slow, dtype=int)
         place = jnp.where(slow.ravel(), size - ahead, jnp.arange(size) - ahead)
-        moved = (jnp.empty_like(array).at[place].set(array) for array in flat)
+        moved = jax.tree.map(lambda array: jnp.empty_like(array).at[place].set(array), flat)
         return blockwise(function, *moved)[place].reshape(shape)
-    blocks = [jnp.pad(array, (0, -size % _BLOCK), "edge").reshape(-1, _BLOCK) for array in flat]
+    blocks = jax.tree.map(
+        lambda array: jnp.pad(array, (0, -size % _BLOCK), "edge").reshape(-1, _BLOCK), flat
+    )
     return jax.lax.map(lambda block: function(*block), blocks).ravel()[:size].reshape(shape)

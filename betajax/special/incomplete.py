@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from betajax.special.arguments import Numbers, broadcast_floats
+from betajax.special.arguments import Numbers, broadcast_point, shapes_and_point
 from betajax.special.elementwise import blockwise, forward_differentiated
 from betajax.special.gamma import log_rising, polynomial, small_log_factorial
 from betajax.special.kernel import log_kernel, shortfall
+from betajax.special.precision import Precise, locate
 
 _SMALL_SHAPE = 0.25
 _MAX_TERMS = 1200
@@ -75,10 +76,19 @@ def _edgeworth(a: Array, b: Array, gap: Array) -> Array:
 
 
 @forward_differentiated
-def log_tail(a: Array, b: Array, x: Array, y: Array, complement: Array, wanted: Array) -> Array:
+def log_tail(
+    a: Array,
+    b: Array,
+    x: Array,
+    y: Array,
+    complement: Array,
+    wanted: Array,
+    depth: Array | None = None,
+) -> Array:
     """Return log Iₓ(a, b), or log(1 − Iₓ) where `complement`, for x ≤ (a + 1)/(a + b + 2).
 
     The smaller of x and y is taken as exact. The loop does not wait for elements not `wanted`.
+    With `depth`, the point is x·exp(depth), for an x so small that Iₓ is proportional to xᵃ.
     """
     gap = shortfall(a, b, x, y)
     size = 1 / (1 / a + 1 / b)
@@ -92,6 +102,8 @@ def log_tail(a: Array, b: Array, x: Array, y: Array, complement: Array, wanted: 
     series = a * jnp.log(x) + log_scale + jnp.log1p(a * rest)
     tail = jnp.where(a < _SMALL_SHAPE, series, fraction)
     tail = jnp.where(normal, jnp.log(_edgeworth(a, b, gap)), jnp.where(x == 0, -jnp.inf, tail))
+    if depth is not None:
+        tail += a * depth
     other = jnp.where(tail < -1, jnp.log1p(-jnp.exp(tail)), jnp.log(-jnp.expm1(tail)))
     return jnp.where(complement, other, tail) * jnp.where(valid & (y >= 0), 1, jnp.nan)
 
@@ -107,7 +119,6 @@ def in_domain(a: Array, b: Array, x: Array) -> Array:
     return (a > 0) & (b > 0) & jnp.isfinite(a + b) & (x >= 0) & (x <= 1)
 
 
-@jax.jit
 def log_betainc(a: Numbers, b: Numbers, x: Numbers) -> Array:
     """Return log Iₓ(a, b), which stays finite where `betainc` underflows.
 
@@ -123,12 +134,9 @@ def log_betainc(a: Numbers, b: Numbers, x: Numbers) -> Array:
     Array, of the broadcast shape
         −inf at x = 0, and NaN outside the domain.
     """
-    return blockwise(
-        lambda a, b, x: log_tail(*orient(a, b, x, 1 - x), True), *broadcast_floats(a, b, x)
-    )
+    return _log_betainc(*shapes_and_point(a, b, x))
 
 
-@jax.jit
 def betainc(a: Numbers, b: Numbers, x: Numbers) -> Array:
     """Return the regularised incomplete Beta function Iₓ(a, b), the Beta distribution function.
 
@@ -144,4 +152,18 @@ def betainc(a: Numbers, b: Numbers, x: Numbers) -> Array:
     Array, of the broadcast shape
         NaN outside the domain.
     """
-    return jnp.exp(log_betainc(a, b, x))
+    return _betainc(*shapes_and_point(a, b, x))
+
+
+@jax.jit
+def _log_betainc(a: Array, b: Array, point: Precise) -> Array:
+    def evaluate(a: Array, b: Array, point: Precise) -> Array:
+        x, y, depth = locate(point)
+        return log_tail(*orient(a, b, x, y), True, depth)
+
+    return blockwise(evaluate, *broadcast_point(a, b, point))
+
+
+@jax.jit
+def _betainc(a: Array, b: Array, point: Precise) -> Array:
+    return jnp.exp(_log_betainc(a, b, point))

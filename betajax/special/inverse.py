@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from betajax.special.arguments import Numbers, broadcast_floats
+from betajax.special.arguments import Numbers, broadcast_point, shapes_and_point
 from betajax.special.elementwise import blockwise
 from betajax.special.gamma import log_rising, polynomial
 from betajax.special.incomplete import in_domain, log_tail, orient
 from betajax.special.kernel import log_kernel, shortfall
+from betajax.special.precision import Place, Precise, locate, log_share
 
 _MAX_STEPS = 50
 _NORMAL_NUMERATOR = (2.515517, 0.802853, 0.010328)
@@ -87,26 +88,25 @@ def _solve(a: Array, b: Array, log_p: Array) -> Array:
 
 
 @jax.custom_jvp
-def _lower_logit(a: Array, b: Array, p: Array) -> Array:
+def _lower_logit(a: Array, b: Array, log_p: Array) -> Array:
     """Return the logit of the quantile for p ≤ ½, infinite where x or 1 − x underflows."""
     # Every step lands near the mean, where large shapes need the longest continued fractions.
-    logit = blockwise(_solve, a, b, jnp.log(p), slow=jnp.minimum(a, b) > 50)
-    return jnp.where(p == 0, -jnp.inf, logit)
+    logit = blockwise(_solve, a, b, log_p, slow=jnp.minimum(a, b) > 50)
+    return jnp.where(log_p == -jnp.inf, -jnp.inf, logit)
 
 
 @_lower_logit.defjvp
 def _lower_logit_jvp(primals: tuple[Array, ...], dots: tuple[Array, ...]) -> tuple[Array, Array]:
     """Differentiate log Iₓ(a, b) = log p implicitly."""
-    a, b, p = primals
-    logit = _lower_logit(a, b, p)
+    a, b, log_p = primals
+    logit = _lower_logit(a, b, log_p)
     at_end = jnp.isinf(logit)
     x, y = _logistic(jnp.where(at_end, 0, logit))
     value, value_dot = jax.jvp(lambda a, b: log_tail(*orient(a, b, x, y), True), (a, b), dots[:2])
     run = jnp.where(at_end, 0, jnp.exp(value - log_kernel(a, b, x, y)))
-    return logit, (dots[2] / jnp.where(at_end, 1, p) - value_dot) * run
+    return logit, (dots[2] - value_dot) * run
 
 
-@jax.jit
 def betaincinv(a: Numbers, b: Numbers, p: Numbers) -> Array:
     """Return the x at which `betainc(a, b, x)` equals p, the Beta quantile.
 
@@ -122,8 +122,18 @@ def betaincinv(a: Numbers, b: Numbers, p: Numbers) -> Array:
     Array, of the broadcast shape
         0 where the quantile is below the smallest normal number, and NaN outside the domain.
     """
-    a, b, p = broadcast_floats(a, b, p)
+    return _betaincinv(*shapes_and_point(a, b, p))
+
+
+@jax.jit
+def _betaincinv(a: Array, b: Array, p: Precise) -> Array:
+    return quantile(a, b, locate(p))
+
+
+def quantile(a: Array, b: Array, chance: Place) -> Array:
+    """Return `betaincinv` of a probability that comes with its complement."""
+    a, b, (p, q, depth) = broadcast_point(a, b, chance)
     flip = p > 0.5
-    logit = _lower_logit(*(jnp.where(flip, u, v) for u, v in ((b, a), (a, b), (1 - p, p))))
-    x, y = _logistic(logit)
-    return jnp.where(flip, y, x) * jnp.where(in_domain(a, b, p), 1, jnp.nan)
+    first, second, minor = (jnp.where(flip, u, v) for u, v in ((b, a), (a, b), (q, p)))
+    x, y = _logistic(_lower_logit(first, second, log_share(minor, depth)))
+    return jnp.where(flip, y, x) * jnp.where(in_domain(a, b, p) & (q >= 0), 1, jnp.nan)
