@@ -10,6 +10,20 @@ from betajax.validation import InvalidValueError, is_sparse
 _VALUES_PER_CHUNK = 2**20
 
 
+def mixture_in(model: Any) -> Any:
+    """Return the mixture of a `FitResult`, `Selection` or estimator, and anything else as it is.
+
+    They are known by their attributes, since their classes lie above most callers in the package.
+    """
+    if hasattr(model, "get_params"):
+        if getattr(model, "mixture_", None) is None:
+            name = type(model).__name__
+            raise ValueError(f"This {name} has no mixture_. Fit a mixture estimator first.")
+        return model.mixture_
+    result = getattr(model, "best", model)
+    return getattr(result, "mixture", result)
+
+
 def chunk_rows(x: Any, n_components: int) -> int:
     """Return how many rows of `x` to handle at a time."""
     width = x.nnz / x.shape[0] * n_components if is_sparse(x) else np.prod(x.shape[1:])

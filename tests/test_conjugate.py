@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, stats
 
-from betajax import conjugate
+from betajax import BetaMixture, FitResult, Selection, conjugate
 from betajax.families import Beta, BetaBinomial, Dirichlet, DirichletMultinomial, MultivariateBeta
 from betajax.mixture import Mixture
 
@@ -167,6 +167,27 @@ def test_vague_component_and_predictive_family():
     future = conjugate.predictive(robust)
     assert (future.family, future.cells.bounds.tolist()) == (BetaBinomial(), [[0, 1]])
     assert conjugate.predictive(PARTS).family == DirichletMultinomial()
+
+
+def test_results_and_estimators_stand_for_their_mixture():
+    result = FitResult(*[None] * len(FitResult._fields))._replace(mixture=PRIOR)
+    selection = Selection(*[None] * len(Selection._fields))._replace(best=result)
+    estimator = BetaMixture(2)
+    with pytest.raises(ValueError, match="no mixture_"):
+        conjugate.predictive(estimator)
+    with pytest.raises(TypeError, match="fitted estimator; got <class 'list'>"):
+        conjugate.predictive([1, 2])
+    estimator.mixture_ = PRIOR
+    for model in result, selection, estimator:
+        posterior = conjugate.update_mixture(model, successes=12, trials=30)
+        assert_allclose(posterior.weights, [0.99715, 0.00285], atol=5e-6)
+        expected = PRIOR.weights @ stats.betabinom.pmf(21, 30, *PRIOR.params[:, 0].T)
+        assert_allclose(np.exp(conjugate.log_predictive(model, [21, 9])), expected)
+        assert_array_equal(conjugate.predictive(model).params, PRIOR.params)
+        assert_allclose(conjugate.add_vague_component(model).weights, [0.08, 0.72, 0.2])
+        assert conjugate.effective_sample_size(model) == conjugate.effective_sample_size(PRIOR)
+        with pytest.raises(TypeError, match="use update_mixture"):
+            conjugate.update(model, [1, 2])
 
 
 def test_gradients():

@@ -164,3 +164,44 @@ def test_columns_by_name(ax):
     assert plot.histogram(mixture, frame, column="high", ax=ax).get_xlim()[0] > 0.7
     with pytest.raises(ValueError, match=r"no column 'hihg'.*'low', 'high'"):
         plot.pp(mixture, frame, column="hihg")
+
+
+READS = Mixture(BetaBinomial(), [1], [[[2, 9], [9, 2]]])
+HITS = pd.DataFrame({"early": [1, 3, 0], "late": [9, 4, 5]})
+
+
+@pytest.mark.parametrize("trials", [10, [10, 20, 5], [[4, 10], [6, 5], [2, 8]]])
+def test_flat_tables_and_trials_are_drawn_as_pairs_of_counts(trials):
+    totals = np.reshape(trials, (3, -1)) if np.ndim(trials) else trials
+    pairs = np.stack([HITS, totals - HITS], axis=-1)
+    flat = pd.DataFrame(pairs.reshape(3, 4), columns=["early", "early misses", "late", "misses"])
+
+    def drawn(x, column, **options):
+        bars, check, plane = Figure().subplots(3)
+        plot.histogram(READS, x, column=column, ax=bars, **options)
+        plot.pp(READS, x, column=column, ax=check, **options)
+        plot.contours(READS, x, columns=(0, column), ax=plane, **options)
+        assert_allclose(sorted(plane.collections[0].get_offsets().tolist()), shares, rtol=1e-14)
+        return np.r_[bars.patches[0].get_data().values, check.lines[-1].get_ydata()]
+
+    shares = sorted((HITS / totals).to_numpy().tolist())
+    expected = drawn(pairs, 1)
+    assert_array_equal(drawn(flat, "late"), expected)
+    assert_array_equal(drawn(flat.to_numpy(), 1), expected)
+    assert_array_equal(drawn(HITS, "late", trials=trials), expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "trials", "message"),
+    [
+        (READS, HITS, None, "needs 4.*pass trials="),
+        (READS, HITS, [10, 10], "one a row"),
+        (READS, HITS, 8, "Row 0, column 1 has more successes"),
+        (READS, np.ones((3, 2, 2)), 8, "x holds successes"),
+        (READS, None, 8, "its successes"),
+        (PILED, [1, 2], 8, "needs a BetaBinomial"),
+    ],
+)
+def test_bad_tables_of_counts(model, x, trials, message):
+    with pytest.raises(ValueError, match=message):
+        plot.histogram(model, x, trials=trials)

@@ -23,6 +23,7 @@ from betajax.families import Dirichlet
 from betajax.families.grouped import against_the_rest
 from betajax.mixture import Mixture
 from betajax.options import check_count
+from betajax.prediction import mixture_in
 from betajax.simplex import normalise, totals
 from betajax.special.arguments import Numbers, common_dtype
 from betajax.special.elementwise import same_rank
@@ -226,7 +227,7 @@ def log_evidence(
 def _prior_and_counts(
     alpha: Any, counts: Any, successes: Any, trials: Any, whole: bool = False
 ) -> tuple[AnyArray, AnyArray]:
-    if isinstance(alpha, Mixture):
+    if isinstance(mixture_in(alpha), Mixture):
         raise TypeError("For a Mixture prior, use update_mixture or log_predictive.")
     alpha = as_alpha(alpha)
     counts = as_counts(counts, successes, trials, alpha.dtype, whole)

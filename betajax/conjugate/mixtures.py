@@ -1,7 +1,7 @@
 """Inference under a prior that is a mixture of Dirichlet or Beta distributions."""
 
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +21,18 @@ from betajax.families import Dirichlet
 from betajax.families.counts import count_family
 from betajax.families.grouped import against_the_rest
 from betajax.mixture import Mixture, assemble, log_weights
+from betajax.prediction import mixture_in
 from betajax.simplex import normalise
 from betajax.special.arguments import Numbers, common_dtype
 from betajax.special.elementwise import same_rank
 from betajax.tracing import AnyArray, is_traced
 
+Model: TypeAlias = Any
+"""A `Mixture`, or a `FitResult`, a `Selection` or a fitted estimator that holds one."""
+
 
 def update_mixture(
-    mixture: Mixture,
+    mixture: Model,
     counts: Numbers | None = None,
     *,
     successes: Numbers | None = None,
@@ -40,7 +44,7 @@ def update_mixture(
 
     Parameters
     ----------
-    mixture : Mixture
+    mixture : Mixture, FitResult, Selection or fitted estimator
         A `Dirichlet` or one-column `Beta` mixture, or a batch of them, with bounds (0, 1) or
         (0, 100).
     counts, successes, trials
@@ -51,11 +55,12 @@ def update_mixture(
     Mixture
         With the components in the same order, and the leading axes of the prior and the counts.
     """
+    mixture = _as_prior(mixture)
     return _update_mixture(mixture, _counts_for(mixture, counts, successes, trials))
 
 
 def log_predictive(
-    mixture: Mixture,
+    mixture: Model,
     counts: Numbers | None = None,
     *,
     successes: Numbers | None = None,
@@ -65,15 +70,16 @@ def log_predictive(
 
     The arguments are those of `update_mixture`, but the counts are whole numbers.
     """
+    mixture = _as_prior(mixture)
     return _log_predictive(mixture, _counts_for(mixture, counts, successes, trials, whole=True))
 
 
-def predictive(mixture: Mixture) -> Mixture:
+def predictive(mixture: Model) -> Mixture:
     """Return the distribution of future counts, for `cdf`, `ppf`, `sample` and the rest.
 
     Parameters
     ----------
-    mixture : Mixture
+    mixture : Mixture, FitResult, Selection or fitted estimator
         A prior or a posterior, as for `update_mixture`.
 
     Returns
@@ -81,14 +87,14 @@ def predictive(mixture: Mixture) -> Mixture:
     Mixture
         Of `BetaBinomial` or `DirichletMultinomial`, with the same weights and shapes.
     """
-    _check_conjugate(mixture)
+    mixture = _as_prior(mixture)
     counted = count_family(mixture.family)
     assert counted is not None
     cells = plain_cells(mixture.cells.step.shape, mixture.params.dtype)
     return assemble(counted, mixture.weights, mixture.params, cells)
 
 
-def effective_sample_size(mixture: Mixture) -> Array:
+def effective_sample_size(mixture: Model) -> Array:
     """Return the number of observations that a mixture prior is worth, by matching moments.
 
     It is Σα of the single Dirichlet with the same mean m and the same total variance:
@@ -96,23 +102,22 @@ def effective_sample_size(mixture: Mixture) -> Array:
 
     Parameters
     ----------
-    mixture : Mixture
+    mixture : Mixture, FitResult, Selection or fitted estimator
         As for `update_mixture`.
 
     Returns
     -------
     Array, shape (...)
     """
-    _check_conjugate(mixture)
-    return _effective_sample_size(mixture)
+    return _effective_sample_size(_as_prior(mixture))
 
 
-def add_vague_component(mixture: Mixture, *, weight: float = 0.2, alpha: Numbers = 1) -> Mixture:
+def add_vague_component(mixture: Model, *, weight: float = 0.2, alpha: Numbers = 1) -> Mixture:
     """Make a prior robust: give it a wide component that takes over if the data contradict it.
 
     Parameters
     ----------
-    mixture : Mixture
+    mixture : Mixture, FitResult, Selection or fitted estimator
         As for `update_mixture`.
     weight : float, default 0.2
         The new component's weight. The others shrink in proportion.
@@ -124,16 +129,20 @@ def add_vague_component(mixture: Mixture, *, weight: float = 0.2, alpha: Numbers
     Mixture
         With the new component last.
     """
-    shape, dtype = _check_conjugate(mixture), common_dtype(mixture.params)
+    mixture = _as_prior(mixture)
+    shape, dtype = _counts_shape(mixture), common_dtype(mixture.params)
     alpha = as_alpha(alpha, dtype)
     match_shapes("alpha", alpha.shape or shape, shape, other="the mixture")
     return _add_component(mixture, *as_share("weight", weight, dtype), alpha)
 
 
-def _check_conjugate(mixture: Any) -> tuple[int, ...]:
-    """Raise unless this is a conjugate prior, and return the shape of its counts, (..., k)."""
+def _as_prior(model: Model) -> Mixture:
+    """Return the model's mixture, or raise unless it is a conjugate prior."""
+    mixture = mixture_in(model)
     if not isinstance(mixture, Mixture):
-        raise TypeError(f"Expected a Mixture as the prior; got {type(mixture)}.")
+        raise TypeError(
+            f"Expected a Mixture, FitResult, Selection or fitted estimator; got {type(model)}."
+        )
     rank = mixture.weights.ndim
     if count_family(mixture.family) is None or mixture.params.shape[rank:-1] not in [(), (1,)]:
         raise ValueError(
@@ -148,16 +157,19 @@ def _check_conjugate(mixture: Any) -> tuple[int, ...]:
                 "A conjugate prior describes chances, so its bounds must be (0, 1) or (0, 100); "
                 f"got {np.asarray(bounds).tolist()}."
             )
+    return mixture
+
+
+def _counts_shape(mixture: Mixture) -> tuple[int, ...]:
+    """Return the shape of the counts that a prior describes, (..., k)."""
     return (*mixture.weights.shape[:-1], mixture.params.shape[-1])
 
 
 def _counts_for(
     mixture: Mixture, counts: Any, successes: Any, trials: Any, whole: bool = False
 ) -> AnyArray:
-    shape = _check_conjugate(mixture)
-    dtype = jax.dtypes.canonicalize_dtype(mixture.params.dtype)
-    counts = as_counts(counts, successes, trials, dtype, whole)
-    match_shapes("the mixture", shape, counts.shape)
+    counts = as_counts(counts, successes, trials, common_dtype(mixture.params), whole)
+    match_shapes("the mixture", _counts_shape(mixture), counts.shape)
     return counts
 
 

@@ -13,7 +13,15 @@ from betajax.cells import at_edges, rounding_width
 from betajax.families import Beta, BetaBinomial
 from betajax.mixture import Mixture
 from betajax.options import as_column, check_count
-from betajax.plot.inputs import MARGIN, Model, as_axes, column_names, mixture_of, unit_rows
+from betajax.plot.inputs import (
+    MARGIN,
+    Model,
+    as_axes,
+    column_names,
+    family_rows,
+    mixture_of,
+    unit_rows,
+)
 
 
 class _Column(NamedTuple):
@@ -30,6 +38,7 @@ def histogram(
     *,
     column: int | str = 0,
     bins: int = 50,
+    trials: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -42,11 +51,15 @@ def histogram(
     ----------
     model : Mixture, FitResult, Selection or fitted estimator
     x : array_like, optional
-        Rows as for `log_prob`. Without them only the curves are drawn.
+        Rows as for `log_prob`, or the flat table that a `BetaBinomialMixture` takes. Without them
+        only the curves are drawn.
     column : int or str, default 0
         A position, or a name if `x` is a frame.
     bins : int, default 50
         About how many bars. On rounded data each is a whole number of steps wide.
+    trials : array_like, optional
+        For `BetaBinomial`, the numbers of trials: one number, one a row, or one a row and column.
+        With it `x` holds only the successes.
     sample_weight : array_like, shape (N,), optional
     ax : Axes, optional
 
@@ -56,7 +69,7 @@ def histogram(
     """
     mixture, bins = mixture_of(model), check_count("bins", bins, 3)
     column = as_column(column, names := column_names(x, mixture))
-    margin = _margin(mixture, column)
+    margin, x = _margin(mixture, column), family_rows(mixture, x, trials)
     (low, high), span = margin.cells.bounds[0], margin.cells.span[0]
     a, b = margin.params[:, 0].T[..., None]
     quantiles = stats.beta.ppf(np.linspace(0.001, 0.999, 200), a, b)
@@ -96,6 +109,7 @@ def pp(
     x: ArrayLike,
     *,
     column: int | str = 0,
+    trials: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -106,10 +120,10 @@ def pp(
 
     Parameters
     ----------
-    model, column, sample_weight, ax
+    model, column, trials, sample_weight, ax
         As for `histogram`.
     x : array_like
-        Rows as for `log_prob`.
+        Rows as for `histogram`.
 
     Returns
     -------
@@ -117,6 +131,7 @@ def pp(
     """
     mixture = mixture_of(model)
     column = as_column(column, names := column_names(x, mixture))
+    x = family_rows(mixture, x, trials)
     margin, data = _margin(mixture, column), _column(mixture, x, column, sample_weight)
     if data.totals is None:
         ends = _cell_ends(mixture, column, data.values)

@@ -7,11 +7,13 @@ import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
+from betajax.families import BetaBinomial
 from betajax.fitting.result import FitResult
 from betajax.mixture import Mixture, check_mixture
+from betajax.prediction import mixture_in
 from betajax.selection import Selection
 from betajax.tracing import to_host
-from betajax.validation import as_rows, as_weights, check_rows, is_sparse
+from betajax.validation import as_floats, as_rows, as_weights, check_rows, is_sparse
 
 
 class Estimator(Protocol):
@@ -42,8 +44,7 @@ def fitted(model: Any, attribute: str) -> Any:
 
 def mixture_of(model: Model) -> Mixture:
     """Return the finite mixture in `model`, with NumPy leaves."""
-    model = model.best if isinstance(model, Selection) else model
-    mixture: Any = model.mixture if isinstance(model, FitResult) else fitted(model, "mixture_")
+    mixture = mixture_in(model)
     check_mixture(mixture)
     mixture = to_host(mixture)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(mixture)):
@@ -52,11 +53,57 @@ def mixture_of(model: Model) -> Mixture:
 
 
 def column_names(x: Any, mixture: Mixture) -> list[str]:
-    """Return the labels that a frame or a series gives the columns, or plain ones."""
-    d = mixture.n_columns
-    if hasattr(x, "columns") and len(x.columns) == d:
-        return [str(name) for name in x.columns]
+    """Return the labels that a frame or a series gives the columns, or plain ones.
+
+    A pair of successes and failures goes by the name of its successes.
+    """
+    d, labels = mixture.n_columns, [str(name) for name in getattr(x, "columns", ())]
+    if len(labels) == d:
+        return labels
+    if len(labels) == 2 * d and isinstance(mixture.family, BetaBinomial):
+        return labels[::2]
     return [f"column {j}" for j in range(d)] if d > 1 else [str(getattr(x, "name", None) or "x")]
+
+
+def family_rows(mixture: Mixture, x: Any, trials: Any) -> Any:
+    """Arrange a flat table of counts, or successes and their trials, as (N, d, 2).
+
+    Any other data is returned as it is.
+    """
+    paired = x is not None and isinstance(mixture.family, BetaBinomial) and not is_sparse(x)
+    if not paired:
+        if trials is not None:
+            raise ValueError(
+                "trials= needs a BetaBinomial mixture, and its successes as a dense x."
+            )
+        return x
+    table = as_floats(x, np.float64)
+    if trials is not None:
+        return _with_failures(table[:, None] if table.ndim == 1 else table, trials)
+    if table.ndim != 2:
+        return table
+    if table.shape[1] != 2 * (d := mixture.n_columns):
+        raise ValueError(
+            f"x has {table.shape[1]} column(s), but the mixture needs {2 * d}: successes and "
+            "failures in turn. If x holds only successes, pass trials=."
+        )
+    return table.reshape(len(table), d, 2)
+
+
+def _with_failures(successes: np.ndarray, trials: Any) -> np.ndarray:
+    if successes.ndim != 2:
+        raise ValueError(f"With trials=, x holds successes, (N, d); got shape {successes.shape}.")
+    totals = as_floats(trials, np.float64)
+    if totals.shape not in [(), successes.shape[:1], (len(successes), 1), successes.shape]:
+        raise ValueError(
+            f"trials has shape {totals.shape}, but x has shape {successes.shape}. Give one "
+            "number, one a row, or one a row and column."
+        )
+    failures = (totals[:, None] if totals.ndim == 1 else totals) - successes
+    if (failures < 0).any():
+        row, column = np.argwhere(failures < 0)[0]
+        raise ValueError(f"Row {row}, column {column} has more successes than trials.")
+    return np.stack([successes, failures], axis=-1)
 
 
 def unit_rows(

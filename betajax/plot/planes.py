@@ -11,7 +11,15 @@ from matplotlib.axes import Axes
 
 from betajax.mixture import Mixture, log_prob, responsibilities, sample
 from betajax.options import as_column
-from betajax.plot.inputs import MARGIN, Model, as_axes, column_names, mixture_of, unit_rows
+from betajax.plot.inputs import (
+    MARGIN,
+    Model,
+    as_axes,
+    column_names,
+    family_rows,
+    mixture_of,
+    unit_rows,
+)
 
 _CONTOUR_MASSES = (0.95, 0.8, 0.5, 0.25)
 _MOST_POINTS = 5000
@@ -23,6 +31,7 @@ def contours(
     x: ArrayLike | None = None,
     *,
     columns: tuple[int | str, int | str] = (0, 1),
+    trials: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw the joint density of two columns over the points, coloured by likeliest component.
@@ -34,9 +43,11 @@ def contours(
     model : Mixture, FitResult, Selection or fitted estimator
         Not of compositions, for which there is `ternary`.
     x : array_like, optional
-        Rows as for `log_prob`. At most 5,000 are drawn, and counts are drawn as shares.
+        Rows as for `histogram`. At most 5,000 are drawn, and counts are drawn as shares.
     columns : pair of int or str, default (0, 1)
         Positions, or names if `x` is a frame. The other columns are integrated out.
+    trials : array_like, optional
+        As for `histogram`.
     ax : Axes, optional
 
     Returns
@@ -45,7 +56,7 @@ def contours(
     """
     mixture = mixture_of(model)
     chances, d = _chances(mixture), mixture.n_columns
-    names = column_names(x, mixture)
+    names, x = column_names(x, mixture), family_rows(mixture, x, trials)
     pair = [as_column(column, names) for column in columns]
     if len(set(pair)) != 2 or len(pair) != 2:
         raise ValueError(f"columns must be two different columns; got {columns!r}.")
