@@ -17,7 +17,11 @@ CLIPPING_ZONE = 1.001e-3
 STEP_ROWS = 4096
 """Rows that are sorted to find a column's step."""
 GOLDEN = (math.sqrt(5) - 1) / 2
+HANDFUL = 5.5
+"""Fewer values than this, among many missing ones, do not determine a column's shapes."""
 _CONSTANT_CONCENTRATION = 1e6
+_GREAT_SURPRISE = 1e3
+"""Beyond this many nats, surprise grows only logarithmically, so that other columns still show."""
 
 
 class Cells(NamedTuple):
@@ -37,7 +41,8 @@ class Cells(NamedTuple):
         Values this close to an edge count as that edge: `width` where the cell held training
         values, and 0 elsewhere.
     constant : (d, 2)
-        Beta shapes that describe a column which never varied and is left out; 0 for the others.
+        Beta shapes that describe a column which is left out, because it never varied or is nearly
+        all missing; 0 for the others.
     """
 
     bounds: AnyArray
@@ -61,6 +66,10 @@ class Cells(NamedTuple):
         """The length of each column's range."""
         return self.bounds[..., 1] - self.bounds[..., 0]
 
+    def to_units(self, unit: AnyArray) -> AnyArray:
+        """Map rows, (N, d), from the unit scale to the user's."""
+        return self.low[None] + self.span[None] * unit
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -74,11 +83,17 @@ class Traits:
     """All values are small multiples of their step, so a family may look them up in a table."""
     exact: bool = False
     """The result goes to the user, so a family must not trade digits for speed."""
+    constants: bool = False
+    """A column that was constant in training may hold another value."""
 
     @property
     def untied(self) -> "Traits":
         """The traits for reading each inner value as a point, not as a cell."""
-        return Traits(self.edges, self.gaps)
+        return Traits(self.edges, self.gaps, constants=self.constants)
+
+    def for_new_rows(self, cells: Cells) -> "Traits":
+        """Return the traits for rows other than those from which `cells` were found."""
+        return dataclasses.replace(self, constants=may_hold(~cells.varies))
 
 
 class Encoding(NamedTuple):
@@ -100,7 +115,7 @@ def plain_cells(shape: tuple[int, ...], dtype: DTypeLike, bounds: AnyArray = Non
     if xp is np and not (np.isfinite(limits).all() and (limits[..., 0] < limits[..., 1]).all()):
         raise ValueError(f"bounds must be finite with low < high; got {bounds!r}.")
     zeros = xp.zeros((*shape, 2), dtype)
-    return Cells(limits + zeros, zeros[..., 0], zeros, zeros, zeros)
+    return Cells(xp.broadcast_to(limits, zeros.shape) + zeros, zeros[..., 0], zeros, zeros, zeros)
 
 
 def rounding_width(dtype: DTypeLike) -> np.ndarray:
@@ -116,14 +131,30 @@ def scaling_error(dtype: DTypeLike) -> float:
 
 def edge_widths(cells: Cells) -> Array:
     """Return the edge cells' widths, (d, 2), never narrower than rounding error."""
-    return jnp.maximum(cells.width, rounding_width(cells.width.dtype))
+    return jnp.maximum(cells.width, rounding_width(cells.width.dtype)[None])
 
 
 def at_edges(columns: AnyArray, cells: Cells) -> tuple[AnyArray, AnyArray]:
     """Tell which values of `columns`, (d, N), lie in the lower and in the upper edge cell."""
-    reach = namespace(columns, cells).maximum(cells.reach, rounding_width(columns.dtype))
+    reach = namespace(columns, cells).maximum(cells.reach, rounding_width(columns.dtype)[None])
     lower = columns <= reach[:, :1]
     return lower, (1 - columns <= reach[:, 1:]) & ~lower
+
+
+def surprise(columns: Array, cells: Cells) -> Array:
+    """Return the nats that each row loses by leaving the values of the constant columns, (B,).
+
+    It is the fall of the narrow Beta in `cells.constant` from its peak, in the normal approximation
+    that stays finite at the edges. A column that was nearly all missing costs nothing.
+    """
+    total = cells.constant.sum(axis=1, keepdims=True)
+    means = cells.constant / jnp.where(total > 0, total, 1)
+    low, high = means[:, :1], means[:, 1:]
+    moved = (total > 3) & (jnp.abs(columns - low) > 1e-6)
+    x = jnp.clip(jnp.where(moved, columns, 0.5), 1e-12, 1 - 1e-7)
+    distances = (jnp.sqrt(x) - jnp.sqrt(low)) ** 2 + (jnp.sqrt(1 - x) - jnp.sqrt(high)) ** 2
+    falls = _GREAT_SURPRISE * jnp.log1p(2 * total * distances / _GREAT_SURPRISE)
+    return jnp.where(moved, falls, 0).sum(axis=0)
 
 
 def half_widths(columns: Array, step: Array) -> Array:
@@ -148,22 +179,23 @@ def spaced_rows(weights: AnyArray, n: int, phase: AnyArray = 0.5) -> AnyArray:
     xp = namespace(weights, phase)
     cumulative, strata = xp.cumsum(weights), np.arange(n)
     # Varying the place within a stratum keeps periodic data from aliasing.
-    places = strata.astype(np.float32) + (phase + (strata * GOLDEN % 1).astype(np.float32)) % 1
-    targets = xp.minimum(places / n, 1 - 1e-6) * cumulative[-1]
+    jitter = (xp.asarray(phase, np.float32) + (strata * GOLDEN % 1).astype(np.float32)) % 1
+    places = ((strata.astype(np.float32) + jitter) / n).astype(cumulative.dtype)
+    targets = xp.minimum(places, 1 - 1e-6) * cumulative[-1]
     return xp.searchsorted(cumulative, targets, side="right")
 
 
 def measure_cells(
-    x: AnyArray, weights: AnyArray | None, cells: Cells, resolution: AnyArray | None
+    x: AnyArray, repeats: AnyArray | None, cells: Cells, resolution: AnyArray | None
 ) -> Cells:
-    """Fill in the steps, edge cells and constant columns of `x`, (N, d) on the unit scale."""
-    xp = namespace(x, weights, cells, resolution)
+    """Fill in the steps, edge cells and constant columns of `x`, (N, d) on the unit scale.
+
+    `repeats`, (N,), says how often each row was seen.
+    """
+    xp = namespace(x, repeats, cells, resolution)
     columns = np.ascontiguousarray(x.T) if xp is np else x.T
-    repeats = None
-    if weights is not None:
-        columns = xp.where(weights > 0, columns, xp.nan)
-        # Only a whole-number weight says that a value was seen more than once.
-        repeats = xp.where(weights == xp.round(weights), weights, 1)
+    if repeats is not None:
+        columns = xp.where(repeats[None] > 0, columns, xp.nan)
     step = _find_steps(columns, repeats) if resolution is None else resolution / cells.span
     lower, upper = (
         _find_edge(distances, repeats, step, floor)
@@ -173,10 +205,23 @@ def measure_cells(
 
     lowest, highest = _masked_min(columns), -_masked_min(-columns)
     varies = highest - lowest > 4 * np.finfo(x.dtype).eps * xp.abs(highest)
-    described = xp.clip(extreme * _CONSTANT_CONCENTRATION, 1e-6, _CONSTANT_CONCENTRATION)
-    described = xp.where((lowest > highest)[:, None], 1, described)
-    constant = xp.where(varies[:, None], 0, described)
+    scarce = xp.zeros_like(varies)
+    if may_hold(~varies) or may_hold(columns != columns):
+        seen = xp.where(columns == columns, 1 if repeats is None else repeats[None], 0).sum(axis=1)
+        seen = seen.astype(x.dtype)
+        scarce = (~varies & (seen <= 1)) | (seen < xp.minimum(HANDFUL, seen.max() / 5))
+    constant = xp.where((~varies | scarce)[:, None], _describe(extreme, scarce), 0)
     return Cells(cells.bounds, *(part.astype(x.dtype) for part in (step, width, reach, constant)))
+
+
+def _describe(extreme: AnyArray, scarce: AnyArray) -> AnyArray:
+    """Return Beta shapes, (d, 2), for columns whose values lie `extreme` from the edges.
+
+    They are narrow for a constant column. A few values among missing ones do not show that.
+    """
+    xp = namespace(extreme, scarce)
+    wide = 2 * extreme + 1 - extreme.sum(axis=1, keepdims=True)
+    return xp.maximum(xp.where(scarce[:, None], wide, _CONSTANT_CONCENTRATION * extreme), 1e-6)
 
 
 def _masked_min(values: AnyArray) -> AnyArray:
@@ -200,7 +245,7 @@ def _find_edge(
     held = extreme <= floor
     if may_hold(~held & (extreme <= CLIPPING_ZONE)):
         at_extreme = distances == extreme[:, None]
-        count = at_extreme.sum(axis=1) if repeats is None else at_extreme @ repeats
+        count = xp.where(at_extreme, 1 if repeats is None else repeats[None], 0).sum(axis=1)
         held |= (extreme <= CLIPPING_ZONE) & (count >= 2)
     # Rescaling a column with a large offset leaves its maximum many ulps short of 1, on its own.
     suspect = ~held & (extreme <= np.minimum(1024 * floor, scaling_error(distances.dtype)))
@@ -228,7 +273,7 @@ def _find_steps(columns: AnyArray, repeats: AnyArray | None) -> AnyArray:
             # With fewer rows in use than picks, a row picked twice is still one row.
             first = xp.diff(rows, prepend=-1) > 0
             few = repeats.sum() <= STEP_ROWS
-            columns, repeats = columns[:, rows], xp.where(few, first * repeats[rows], 1)
+            columns, repeats = columns[:, rows], xp.where(few, xp.where(first, repeats[rows], 0), 1)
     if repeats is None:
         values = xp.sort(columns, axis=1)
         counts = (values == values).astype(columns.dtype)
@@ -243,7 +288,9 @@ def _find_steps(columns: AnyArray, repeats: AnyArray | None) -> AnyArray:
     # Among richer columns, a two-valued one needs cells too, or every component collapses on it.
     # If the two values are 0 and 1, the edges see to that.
     two_valued = (distinct == 2) & (distinct >= 3).any() & (is_gap & (gaps < 0.99)).any(axis=1)
-    tied = ((distinct >= 3) | two_valued) & (counts.sum(axis=1) >= 2 * distinct)
+    tied = ((distinct >= 3) | two_valued) & (
+        counts.sum(axis=1) >= 2 * distinct.astype(counts.dtype)
+    )
     none = xp.zeros(d, columns.dtype)
     if columns.shape[1] < 3:
         return none
@@ -259,7 +306,8 @@ def _median_gaps(gaps: AnyArray, is_gap: AnyArray, counts: AnyArray) -> AnyArray
     left = _run_counts(before, is_gap)
     right = _run_counts(after[:, ::-1], is_gap[:, ::-1])[:, ::-1]
     order = xp.argsort(xp.where(is_gap, gaps, xp.inf), axis=1)
-    mass = xp.cumsum(xp.take_along_axis(is_gap * xp.minimum(left, right), order, axis=1), axis=1)
+    rarer = xp.where(is_gap, xp.minimum(left, right), 0)
+    mass = xp.cumsum(xp.take_along_axis(rarer, order, axis=1), axis=1)
     median = xp.take_along_axis(order, xp.argmax(2 * mass >= mass[:, -1:], axis=1)[:, None], axis=1)
     return xp.take_along_axis(gaps, median, axis=1)[:, 0]
 

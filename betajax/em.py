@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from betajax.blocks import split_rows, sum_blocks
 from betajax.cells import Encoding, Traits
+from betajax.double_precision import keeps_precision
 from betajax.families.base import Family, Prior
 from betajax.mixture import (
     Mixture,
@@ -26,8 +27,9 @@ from betajax.mixture import (
 )
 from betajax.options import as_prior
 from betajax.simplex import normalise
-from betajax.tracing import PyTree
+from betajax.tracing import PyTree, where_leading
 from betajax.validation import Checked
+from betajax.weighting import weigh
 
 
 @jax.tree_util.register_dataclass
@@ -51,6 +53,10 @@ class Statistics:
     sums: PyTree
     log_likelihood: Array
     constant: Array
+
+    def scaled(self, factor: Array) -> "Statistics":
+        """Return the statistics of the same rows with `factor` times the weight."""
+        return jax.tree.map(lambda leaf: factor * leaf, self)
 
     def __add__(self, other: "Statistics") -> "Statistics":
         return jax.tree.map(jnp.add, self, other)
@@ -91,9 +97,9 @@ def read_block(family: Family, encoding: Encoding, rows: Checked) -> tuple[Block
 def posterior(joint: Array, weights: Array) -> tuple[Array, Array]:
     """Return the weighted responsibilities, (K, B), and the rows' log-densities, (B,)."""
     top = jax.lax.stop_gradient(joint.max(axis=0))
-    scaled = jnp.exp(joint - top)
+    scaled = jnp.exp(joint - top[None])
     total = scaled.sum(axis=0)
-    return scaled * (weights / total), top + jnp.log(total)
+    return scaled * (weights / total)[None], top + jnp.log(total)
 
 
 def inner_products(sums: PyTree, natural: PyTree) -> Array:
@@ -137,18 +143,29 @@ def expect(
     return Statistics(total.counts, sums, total.log_likelihood, constant)
 
 
+def log_prior(mixture: Mixture, prior: Prior) -> Array:
+    """Return the log prior of the components in use, up to a constant."""
+    absent = mixture.weights == 0
+    mixing = prior.extra_count * jnp.log(jnp.where(absent, 1, normalise(mixture.weights)))
+    shapes = mixture.family.log_prior(mixture.params, mixture.cells, prior)
+    return jnp.where(absent, 0, mixing + shapes).sum()
+
+
+def mixing_weights(mixture: Mixture, counts: Array, prior: Prior) -> Array:
+    """Return the M-step's weights. Components of weight zero stay out."""
+    return normalise(counts + jnp.where(mixture.weights > 0, prior.extra_count, 0))
+
+
 @jax.jit
 def maximise(
     mixture: Mixture, stats: Statistics, prior: Prior, fixed: Array | None = None
 ) -> Mixture:
     """Return the mixture that maximises the expected log-likelihood plus the log prior."""
     chex.assert_equal_shape([mixture.weights, stats.counts])
-    weights = normalise(stats.counts + prior.extra_count * (mixture.weights > 0))
+    weights = mixing_weights(mixture, stats.counts, prior)
     params = mixture.family.maximise(mixture.params, stats.sums, mixture.cells, prior)
     if fixed is not None:
-        params = jax.tree.map(
-            lambda old, new: jnp.where(fixed, old.T, new.T).T, mixture.params, params
-        )
+        params = jax.tree.map(functools.partial(where_leading, fixed), mixture.params, params)
     return assemble(mixture.family, weights, params, mixture.cells)
 
 
@@ -169,17 +186,28 @@ def part_way(old: Mixture, new: Mixture, share: Array) -> Mixture:
 
 
 @jax.jit
-def _retreat(old: Mixture, new: Mixture, level: Array, data: Checked, traits: Traits) -> Mixture:
-    """Halve an inexact M-step until the log-likelihood is at least `level`."""
+def _em_step(
+    mixture: Mixture, data: Checked, traits: Traits, prior: Prior, unit: Array
+) -> tuple[Mixture, StepInfo]:
+    stats = expect_rows(mixture, data, traits)
+    updated = maximise(mixture, stats, prior)
+    info = StepInfo(unit * stats.log_likelihood, unit * stats.counts)
+    if mixture.family.exact_m_step:
+        return updated, info
+
+    # An inexact M-step is halved until the objective does not fall.
+    level = stats.log_likelihood + log_prior(mixture, prior)
 
     def falls(share: Array) -> Array:
-        reached = expect_rows(part_way(old, new, share), data, traits).log_likelihood
+        moved = part_way(mixture, updated, share)
+        reached = expect_rows(moved, data, traits).log_likelihood + log_prior(moved, prior)
         return (share > 0) & ~(reached >= level)
 
-    share = jax.lax.while_loop(falls, lambda s: s / 2 * (s > 1e-3), jnp.ones_like(level))
-    return part_way(old, new, share)
+    share = jax.lax.while_loop(falls, lambda s: jnp.where(s > 1e-3, s / 2, 0), jnp.ones_like(level))
+    return part_way(mixture, updated, share), info
 
 
+@keeps_precision
 def e_step(
     mixture: Mixture,
     x: ArrayLike,
@@ -239,26 +267,29 @@ def m_step(
     return maximise(cast(mixture, dtype), stats, prior)
 
 
+@keeps_precision
 def em_step(
     mixture: Mixture,
     x: ArrayLike,
     *,
     sample_weight: ArrayLike | None = None,
+    weight_kind: str = "auto",
     row_prior: ArrayLike | None = None,
     weight_concentration_prior: float | None = None,
     shape_prior: tuple[float, float] | None = None,
     clean: bool = False,
 ) -> tuple[Mixture, StepInfo]:
-    """Apply `e_step`, then `m_step`. The likelihood, or with priors the posterior, never falls.
+    """Apply `e_step`, then `m_step`. The objective that `fit` maximises never falls.
 
-    It uses the mixture's cells. For rounded data, or data with exact zeros and ones, build the
-    mixture with ``cells=find_cells(x)``.
+    That is the log-likelihood plus any priors and the copula's shrinkage. The step uses
+    the mixture's cells. For rounded data, or data with exact zeros and ones, build the mixture with
+    ``cells=find_cells(x)``.
 
     Parameters
     ----------
     mixture, x, sample_weight, row_prior, clean
         As for `e_step`.
-    weight_concentration_prior, shape_prior : optional
+    weight_kind, weight_concentration_prior, shape_prior : optional
         As for `fit`.
 
     Returns
@@ -268,14 +299,17 @@ def em_step(
         `log_likelihood` and `counts` at the mixture that was passed in.
     """
     mixture, data, traits = take_in(
-        mixture, x, sample_weight, row_prior=row_prior, clean=clean, ties=True
+        mixture,
+        x,
+        sample_weight,
+        weight_kind=weight_kind,
+        row_prior=row_prior,
+        clean=clean,
+        ties=True,
     )
     prior = as_prior(weight_concentration_prior, shape_prior, data.x.dtype)
-    stats = expect_rows(mixture, data, traits)
-    updated = maximise(mixture, stats, prior)
-    if not mixture.family.exact_m_step:
-        updated = _retreat(mixture, updated, stats.log_likelihood, data, traits)
-    return updated, StepInfo(stats.log_likelihood, stats.counts)
+    unit = weigh(sample_weight, data.x, weight_kind, need_some=False).unit
+    return _em_step(mixture, data, traits, prior, unit)
 
 
 @jax.jit

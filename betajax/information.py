@@ -9,18 +9,11 @@ from jax.flatten_util import ravel_pytree
 
 from betajax.cells import Traits
 from betajax.coordinates import Unconstrained, constrain, unconstrain
-from betajax.em import Statistics, expect_rows, expected_log_likelihood
+from betajax.em import Statistics, expect_rows, expected_log_likelihood, log_prior
 from betajax.families.base import Prior
 from betajax.mixture import Mixture
+from betajax.tracing import PyTree, where_leading
 from betajax.validation import Checked
-
-
-def log_prior(mixture: Mixture, prior: Prior) -> Array:
-    """Return the log prior of the components in use, up to a constant."""
-    absent = mixture.weights == 0
-    mixing = prior.extra_count * jnp.log(jnp.where(absent, 1, mixture.weights))
-    shapes = mixture.family.log_prior(mixture.params, mixture.cells, prior)
-    return jnp.where(absent, 0, mixing + shapes).sum()
 
 
 def ascent(like: Mixture, free: Unconstrained, stats: Statistics, prior: Prior) -> Array:
@@ -42,18 +35,21 @@ def score(like: Mixture, point: Array, data: Checked, traits: Traits, prior: Pri
     return ascent(like, free, expect_rows(constrain(like, free), data, traits), prior)
 
 
-def movable(mixture: Mixture, fixed: Array | None = None) -> Array:
+def movable(mixture: Mixture, borrowed: PyTree | None, fixed: Array | None) -> Array:
     """Tell which coordinates the fit chose freely, as one vector.
 
-    The others belong to constant columns or fixed components, or sit at a limit. The largest
-    weight's logit is held too, since adding a constant to all logits changes nothing.
+    The others belong to constant columns or fixed components, are borrowed from a whole column, or
+    sit at a limit. The largest weight's logit is held too, since adding a constant to all logits
+    changes nothing.
     """
-    free = unconstrain(mixture)
-    logits = (jnp.arange(mixture.n_components) != mixture.weights.argmax()) & (mixture.weights > 0)
-    params = mixture.family.movable(mixture.params, mixture.cells)
+    family, weights = mixture.family, mixture.weights
+    logits = (jnp.arange(len(weights)) != weights.argmax()) & (weights > 0)
+    params = family.movable(mixture.params, mixture.cells)
+    if borrowed is not None:
+        params = jax.tree.map(lambda free, taken: free & ~taken, params, borrowed)
     if fixed is not None:
-        params = jax.tree.map(lambda leaf: (leaf.T & ~fixed).T, params)
-    return ravel_pytree(type(free)(logits, params))[0]
+        params = jax.tree.map(lambda leaf: where_leading(fixed, False, leaf), params)
+    return ravel_pytree(Unconstrained(logits, params))[0]
 
 
 def information_product(

@@ -14,12 +14,14 @@ from numpy.typing import ArrayLike
 
 from betajax.blocks import draw_rows, map_rows
 from betajax.cells import Cells, Encoding, Traits, plain_cells
+from betajax.double_precision import keeps_precision
 from betajax.families.base import Family
 from betajax.options import as_log_priors, as_total_count, check_count, check_key
 from betajax.programs import make_room
 from betajax.simplex import normalise
-from betajax.tracing import AnyArray, PyTree, is_traced, jit_unless_on_host, to_host
+from betajax.tracing import AnyArray, PyTree, is_traced, jit_unless_on_host, to_host, where_leading
 from betajax.validation import Checked, as_rows, as_weights, check_rows
+from betajax.weighting import weigh
 
 _LEAVES = ("weights", "params", "cells")
 
@@ -84,7 +86,7 @@ class Mixture:
             cells = plain_cells((*batch, n_columns), first.dtype, bounds)
         elif bounds is not None:
             raise ValueError("Give either cells or bounds: the cells already hold their bounds.")
-        self.__dict__.update(family=family, weights=weights, params=params, cells=cells)
+        self.__dict__.update(family=family.snapshot(), weights=weights, params=params, cells=cells)
 
     @property
     def n_components(self) -> int:
@@ -160,19 +162,29 @@ def take_in(
     x: Any,
     sample_weight: Any = None,
     *,
+    weight_kind: str | None = None,
+    labels: Any = None,
     row_prior: Any = None,
     clean: bool = False,
     ties: bool = False,
     pad: bool = False,
 ) -> tuple[Mixture, Checked, Traits]:
-    """Check `x` against a mixture, and return both in the dtype of `x`, with the data's traits."""
+    """Check `x` against a mixture, and return both in the dtype of `x`, with the data's traits.
+
+    With a `weight_kind`, the weights are counted in rows.
+    """
     check_mixture(mixture)
     family = mixture.family
     x = as_rows(family, x, mixture.n_columns)
     mixture = cast(mixture, x.dtype)
-    data = check_rows(family, x, as_weights(sample_weight, x), mixture.cells, clean)
+    if weight_kind is None:
+        weights = as_weights(sample_weight, x)
+    else:
+        weights = weigh(sample_weight, x, weight_kind, need_some=False).rows
+    data = check_rows(family, x, weights, mixture.cells, clean)
     traits = Traits() if clean else family.find_traits(data.x, mixture.cells)
-    log_priors = as_log_priors(row_prior, None, x, mixture.n_components)
+    traits = traits.for_new_rows(mixture.cells)
+    log_priors = as_log_priors(row_prior, labels, x, mixture.n_components)
     if is_traced(data):
         data = data._replace(log_priors=log_priors)
     else:
@@ -186,7 +198,7 @@ def take_in(
 @jax.jit
 def component_means(mixture: Mixture) -> Array:
     """Return each component's mean in the user's units, (K, d)."""
-    return mixture.cells.low + mixture.cells.span * mixture.family.means(mixture.params)
+    return mixture.cells.to_units(mixture.family.means(mixture.params))
 
 
 def log_weights(weights: Array) -> Array:
@@ -228,7 +240,7 @@ def score_rows(mixture: Mixture, data: Checked, traits: Traits, answer: str) -> 
         return jax.nn.logsumexp(joint, axis=0) + offset
 
     scores = map_rows(score, data.x, data.log_priors)
-    return scores if data.valid is None else jnp.where(data.valid, scores.T, jnp.nan).T
+    return scores if data.valid is None else where_leading(data.valid, scores, jnp.nan)
 
 
 @jax.jit
@@ -237,11 +249,13 @@ def sum_log_probs(mixture: Mixture, data: Checked, traits: Traits) -> Array:
     return (row_weights(data) * score_rows(mixture, data, traits, "log_prob")).sum()
 
 
+@keeps_precision
 def log_prob(mixture: Mixture, x: ArrayLike, *, clean: bool = False) -> Array:
     """Return the log-density, or log-probability, of each row.
 
     Inside the bounds it is the exact density. At an edge, and in an edge cell that held training
-    values, it is the cell's mean density. Missing entries and constant columns are left out.
+    values, it is the cell's mean density. Missing entries are left out. So is a column that was
+    constant in training, as long as it keeps its value; another value there scores very low.
 
     Parameters
     ----------
@@ -258,6 +272,7 @@ def log_prob(mixture: Mixture, x: ArrayLike, *, clean: bool = False) -> Array:
     return score_rows(*take_in(mixture, x, clean=clean), "log_prob")
 
 
+@keeps_precision
 def responsibilities(
     mixture: Mixture, x: ArrayLike, *, row_prior: ArrayLike | None = None, clean: bool = False
 ) -> Array:
@@ -277,8 +292,15 @@ def responsibilities(
     return score_rows(*take_in(mixture, x, row_prior=row_prior, clean=clean), "responsibilities")
 
 
+@keeps_precision
 def log_likelihood(
-    mixture: Mixture, x: ArrayLike, sample_weight: ArrayLike | None = None, *, clean: bool = False
+    mixture: Mixture,
+    x: ArrayLike,
+    sample_weight: ArrayLike | None = None,
+    *,
+    labels: ArrayLike | None = None,
+    row_prior: ArrayLike | None = None,
+    clean: bool = False,
 ) -> Array:
     """Return the weighted sum of `log_prob`.
 
@@ -287,13 +309,17 @@ def log_likelihood(
     mixture, x, clean
         As for `log_prob`.
     sample_weight : array_like, shape (N,), optional
-        Frequencies. A row of weight zero has no effect, whatever it holds.
+        Factors on the rows' terms. A row of weight zero has no effect, whatever it holds.
+    labels, row_prior : optional
+        As for `fit`. A labelled row counts with its own component's weight and density only.
 
     Returns
     -------
     Array, shape ()
     """
-    return sum_log_probs(*take_in(mixture, x, sample_weight, clean=clean))
+    return sum_log_probs(
+        *take_in(mixture, x, sample_weight, labels=labels, row_prior=row_prior, clean=clean)
+    )
 
 
 def sample(
@@ -341,7 +367,7 @@ def _sample(key: Array, mixture: Mixture, n: int, total_count: Array | None) -> 
         labels = jax.random.choice(label_key, mixture.n_components, (size,), p=mixture.weights)
         x = mixture.family.sample_from(row_key, mixture.params, labels, totals)
         x = jnp.where(jnp.isfinite(mixture.weights.sum()), x, jnp.nan)
-        return (mixture.cells.low + mixture.cells.span * x if x.ndim == 2 else x), labels
+        return (mixture.cells.to_units(x) if x.ndim == 2 else x), labels
 
     if total_count is not None:
         total_count = jnp.broadcast_to(total_count, (n, *total_count.shape[1:]))

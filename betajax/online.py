@@ -1,5 +1,7 @@
 """Online EM, for data that passes by once."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,21 +9,25 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from betajax.cells import Traits
-from betajax.em import Statistics, expect_rows, maximise, part_way
+from betajax.double_precision import keeps_precision
+from betajax.em import Statistics, expect_rows, maximise, mixing_weights, part_way
 from betajax.families.base import Prior
 from betajax.mixture import Mixture, assemble, take_in
-from betajax.options import as_prior
-from betajax.simplex import normalise
+from betajax.options import as_decay, as_fixed, as_prior
 from betajax.tracing import choose, is_traced
 from betajax.validation import Checked
+from betajax.weighting import weigh
 
 
+@keeps_precision
 def online_step(
     mixture: Mixture,
     running: Statistics | None,
     x: ArrayLike,
     *,
     sample_weight: ArrayLike | None = None,
+    weight_kind: str = "auto",
+    fixed: Any = None,
     decay: float = 0.6,
     weight_concentration_prior: float | None = None,
     shape_prior: tuple[float, float] | None = None,
@@ -29,8 +35,8 @@ def online_step(
     """Blend a batch into the running statistics, and take an M-step on them.
 
     The batch gets the share (its weight / all weight so far)^`decay`. Under a trace, an invalid
-    batch is skipped. A column that was left out as constant stays out; an eager call refuses a
-    batch in which it varies.
+    batch or `decay` changes nothing. A column that was left out as constant stays out; an eager
+    call refuses a batch in which it varies.
 
     Parameters
     ----------
@@ -42,7 +48,7 @@ def online_step(
     sample_weight : array_like, shape (N,), optional
     decay : float in (0.5, 1], default 0.6
         1 weighs all rows alike. Less forgets the statistics of early, poor parameters sooner.
-    weight_concentration_prior, shape_prior : optional
+    weight_kind, fixed, weight_concentration_prior, shape_prior : optional
         As for `fit`.
 
     Returns
@@ -55,11 +61,14 @@ def online_step(
         now = mixture.family.find_cells(data.x, data.weights, mixture.cells, mixture.cells.step)
         if len(woken := np.flatnonzero(now.varies & ~mixture.cells.varies)):
             raise ValueError(
-                f"Column {woken[0]} was constant when the mixture was fitted, so it was left out, "
-                "but it varies in this batch. Fit again, on rows that show it varying."
+                f"Column {woken[0]} was constant or nearly empty when the mixture was fitted, so "
+                "it was left out, but it varies in this batch. Fit again, on rows that show that."
             )
     prior = as_prior(weight_concentration_prior, shape_prior, data.x.dtype)
-    return _online_step(mixture, running, data, traits, prior, decay)
+    # The running statistics keep the caller's scale, in which one batch can outweigh another.
+    unit = weigh(data.weights, data.x, weight_kind, need_some=False).unit
+    exponent, fixed = as_decay(decay, data.x.dtype), as_fixed(fixed, mixture.n_components)
+    return _online_step(mixture, running, data, traits, prior, fixed, exponent, unit)
 
 
 @jax.jit
@@ -69,27 +78,29 @@ def _online_step(
     data: Checked,
     traits: Traits,
     prior: Prior,
+    fixed: Array | None,
     decay: Array,
+    unit: Array,
 ) -> tuple[Mixture, Statistics]:
     batch = expect_rows(mixture, data, traits)
     running = jax.tree.map(jnp.zeros_like, batch) if running is None else running
-    old, new = running.counts.sum().astype(data.x.dtype), batch.counts.sum()
+    running = jax.tree.map(lambda leaf: leaf.astype(unit.dtype), running)
+    old, new = running.counts.sum(), batch.counts.sum()
     share = (new / (old + new)) ** decay
     # Both are rescaled to all the weight so far, against which the priors count.
+    batch = batch.scaled((old + new) / new)
     old_scale = jnp.where(old > 0, (1 - share) * (old + new) / old, 0)
-    blended = jax.tree.map(
-        lambda a, b: old_scale * a + share * (old + new) / new * b, running, batch
-    )
+    blended = running.scaled(old_scale) + batch.scaled(share)
     if mixture.family.exact_m_step:
-        updated = maximise(mixture, blended, prior)
+        updated = maximise(mixture, blended.scaled(1 / unit), prior, fixed)
     else:
         # Such statistics hold only at the parameters that gave them, so the steps are blended.
-        sums = jax.tree.map(lambda leaf: (old + new) / new * leaf, batch)
         target = assemble(
             mixture.family,
-            normalise(blended.counts),
-            maximise(mixture, sums, prior).params,
+            mixing_weights(mixture, blended.counts / unit, prior),
+            maximise(mixture, batch.scaled(1 / unit), prior, fixed).params,
             mixture.cells,
         )
         updated = part_way(mixture, target, share)
-    return choose(new > 0, (updated, blended), (mixture, running))
+    valid = (new > 0) & (decay > 0.5) & (decay <= 1)
+    return choose(valid, (updated, blended), (mixture, running))

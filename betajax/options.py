@@ -45,10 +45,12 @@ def as_log_priors(row_prior: Any, labels: Any, x: AnyArray, n_components: int) -
                 f"labels must give each of the {x.shape[0]} rows a component from 0 to "
                 f"{n_components - 1}, or -1 where it is unknown."
             )
-        row_prior = (known[:, None] == np.arange(n_components)) | (known[:, None] < 0)
+        known = known[:, None]
+        row_prior = (known == np.arange(n_components, dtype=known.dtype)[None]) | (known < 0)
     if row_prior is None:
         return None
-    factors = as_floats(row_prior, x.dtype)
+    # The logarithms are taken first, since float32 may not hold the factors.
+    factors = as_floats(row_prior, x.dtype if is_traced(row_prior) else np.float64)
     if factors.shape != (x.shape[0], n_components):
         raise ValueError(
             f"row_prior must have shape {(x.shape[0], n_components)}; got {factors.shape}."
@@ -58,7 +60,8 @@ def as_log_priors(row_prior: Any, labels: Any, x: AnyArray, n_components: int) -
     ):
         raise ValueError("row_prior must be finite and ≥ 0, with a positive entry in every row.")
     xp = namespace(factors)
-    return xp.where(factors == 0, -np.inf, xp.log(xp.where(factors == 0, 1, factors)))
+    logs = xp.where(factors == 0, -np.inf, xp.log(xp.where(factors == 0, 1, factors)))
+    return logs.astype(x.dtype)
 
 
 def as_fixed(fixed: Any, n_components: int) -> AnyArray | None:
@@ -96,6 +99,16 @@ def as_prior(weight_concentration: Any, shape_prior: Any, dtype: Any) -> Prior:
     return Prior(concentration - 1, gamma[0], gamma[1])
 
 
+def as_decay(decay: Any, dtype: Any) -> AnyArray:
+    """Return the exponent of online EM's step size, or raise `ValueError`."""
+    exponent = as_floats(decay, dtype)
+    if exponent.shape or not (is_traced(exponent) or 0.5 < exponent <= 1):
+        raise ValueError(
+            f"decay must be one number in (0.5, 1], or online EM does not converge; got {decay!r}."
+        )
+    return exponent
+
+
 def as_total_count(total_count: Any) -> AnyArray | None:
     """Return numbers of trials as an array, or raise `ValueError`."""
     if total_count is None:
@@ -104,6 +117,23 @@ def as_total_count(total_count: Any) -> AnyArray | None:
     if not is_traced(totals) and not is_count(totals).all():
         raise ValueError(f"total_count must hold whole numbers ≥ 0; got {total_count!r}.")
     return totals
+
+
+def with_failures(successes: np.ndarray, trials: Any) -> np.ndarray:
+    """Pair successes, (N, d), with the failures among their `trials`, or raise `ValueError`."""
+    if successes.ndim != 2:
+        raise ValueError(f"With trials=, x holds successes, (N, d); got shape {successes.shape}.")
+    totals = as_floats(trials, np.float64)
+    if totals.shape not in [(), successes.shape[:1], (len(successes), 1), successes.shape]:
+        raise ValueError(
+            f"trials has shape {totals.shape}, but x has shape {successes.shape}. Give one "
+            "number, one per row, or one per row and column."
+        )
+    failures = (totals[:, None] if totals.ndim == 1 else totals) - successes
+    if (failures < 0).any():
+        row, column = np.argwhere(failures < 0)[0]
+        raise ValueError(f"Row {row}, column {column} has more successes than trials.")
+    return np.stack([successes, failures], axis=-1, dtype=successes.dtype)
 
 
 def check_key(key: Any) -> None:

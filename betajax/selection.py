@@ -10,8 +10,8 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from betajax.blocks import SINGLE_BLOCK
-from betajax.cells import GOLDEN
 from betajax.chunks import Chunks
+from betajax.double_precision import in_double_if, needs_double
 from betajax.families import Beta
 from betajax.families.base import Family, Prior
 from betajax.fitting.climb import Callback
@@ -24,6 +24,7 @@ from betajax.options import as_prior, check_count, check_key, check_size
 from betajax.scoring import LAPLACE_PRIOR, Criteria, score_fit
 from betajax.tracing import is_traced, to_host
 from betajax.validation import Checked
+from betajax.weighting import are_frequencies
 
 _CRITERIA = (*Criteria._fields, "cv")
 _FOLDS = 5
@@ -90,8 +91,8 @@ def select(
         The numbers of components to try, such as ``range(1, 9)``.
     family : Family, default ``Beta()``
     criterion : {"mml", "bic", "aic", "icl", "laplace", "cv"}, default "mml"
-        "cv" is the held-out likelihood over five folds, at six times the cost.
-        With "laplace", `shape_prior` defaults to (0.1, 0.1) for the fits as well.
+        "cv" is the held-out likelihood over five random folds, at six times the cost. With
+        "laplace", `shape_prior` defaults to (0.1, 0.1) for the fits too, in a family with shapes.
     patience : int, optional
         Stop once this many candidates in a row have failed to improve the criterion.
     callback, **options
@@ -115,27 +116,49 @@ def select(
         )
     if is_traced(key, x, options):
         raise TypeError("select cannot be traced. Use fit and criteria for each candidate.")
-    shape_prior = LAPLACE_PRIOR if options.get("shape_prior") is None else options["shape_prior"]
-    if criterion == "laplace":
-        options["shape_prior"] = shape_prior
+    options["shape_prior"] = fitting_shape_prior(family, criterion, options.get("shape_prior"))
     if {"init", "fixed", "labels", "row_prior", "n_columns"} & options.keys():
         raise TypeError("init, fixed, labels and row_prior need one number of components; use fit.")
+    bounds = getattr(options.get("cells"), "bounds", options.get("bounds"))
+    return in_double_if(
+        needs_double(x, bounds),
+        lambda: _sweep(key, x, sizes, family, criterion, patience, callback, options),
+    )
+
+
+def fitting_shape_prior(family: Family, criterion: str, shape_prior: Any) -> Any:
+    """Return the prior under which `select` fits. Laplace's criterion needs a posterior mode."""
+    needs_one = shape_prior is None and criterion == "laplace" and family.takes_shape_prior
+    return LAPLACE_PRIOR if needs_one else shape_prior
+
+
+def _sweep(
+    key: Array,
+    x: ArrayLike,
+    sizes: tuple[int, ...],
+    family: Family,
+    criterion: str,
+    patience: int | None,
+    callback: Callback | None,
+    options: dict[str, Any],
+) -> Selection:
     # A sweep that may stop early pays for large shapes only if it reaches them.
     slots = [max(sizes) if patience is None else min(max(sizes), _round_up(k)) for k in sizes]
     job = plan(x, slots[0], family=family, **options)
-    prior = as_prior(None, shape_prior, job.data.x.dtype)
+    shape_prior = LAPLACE_PRIOR if options["shape_prior"] is None else options["shape_prior"]
+    prior = as_prior(options.get("weight_concentration_prior"), shape_prior, job.data.x.dtype)
 
     problem = prepare(job)
     rough = job._replace(
         thorough=np.False_,
-        rules=job.rules._replace(tol=np.maximum(job.rules.tol, to_host(problem.unit) * _ROUGH_TOL)),
+        rules=job.rules._replace(tol=np.maximum(job.rules.tol, _ROUGH_TOL)),
     )
 
     def assess(job: Job, size: int, n_slots: int) -> _Candidate:
         check_size(n_slots, job.data.x)
         active = np.arange(n_slots) < size
         result = conclude(
-            job, *reach_optimum(key, job, problem, active, None, callback), problem.unit
+            job, *reach_optimum(key, job, problem, active, None, callback), problem.offset
         )
         scores = to_host(score_fit(result.mixture, job.data, job.encoding.traits, prior)[0])
         cv = criterion == "cv"
@@ -168,18 +191,28 @@ def _held_out_loss(
 ) -> float:
     """Return the negative log-likelihood of each fold under a fit to the others, in total."""
     weights = np.asarray(job.data.weights)
-    folds = np.cumsum(weights > 0) * GOLDEN % 1 * _FOLDS // 1
 
-    def part(rows: np.ndarray) -> Checked:
-        return job.data._replace(weights=job.placement.put(weights * rows))
+    def part(shares: np.ndarray) -> Checked:
+        return job.data._replace(
+            weights=job.placement.put((weights * shares).astype(weights.dtype))
+        )
 
     loss = 0.0
-    for fold in range(_FOLDS):
-        mixture = carry_out(
-            key, job._replace(data=part(folds != fold)), active, callback=callback
-        ).mixture
-        loss -= float(score_fit(mixture, part(folds == fold), job.encoding.traits, prior)[1])
+    for held_out in _draw_folds(key, weights):
+        fitted = carry_out(key, job._replace(data=part(1 - held_out)), active, callback=callback)
+        loss -= float(score_fit(fitted.mixture, part(held_out), job.encoding.traits, prior)[1])
     return loss
+
+
+def _draw_folds(key: Array, weights: np.ndarray) -> np.ndarray:
+    """Return the share of each row that each fold holds out, (folds, N).
+
+    The copies of a repeated row are dealt out like any other rows.
+    """
+    # Salted, so that the folds are independent of data that was simulated from the same seed.
+    generator = np.random.default_rng([0xF01D, *np.ravel(jax.random.key_data(key))])
+    copies = (weights if are_frequencies(weights, "auto") else weights > 0).astype(np.int64)
+    return generator.multinomial(copies, [1 / _FOLDS] * _FOLDS).T / np.maximum(copies, 1)
 
 
 def _round_up(size: int) -> int:

@@ -1,4 +1,4 @@
-"""Counts to proportions."""
+"""Sums, products and proportions."""
 
 import math
 
@@ -16,6 +16,11 @@ def is_count(values: AnyArray) -> AnyArray:
 def totals(values: AnyArray) -> AnyArray:
     """Sum over the last axis. NumPy's `sum` is slow along a short one."""
     return namespace(values).einsum("...i->...", values)
+
+
+def dot(left: AnyArray, right: AnyArray) -> Array:
+    """Return the matrix product in full precision, where a GPU would keep ten bits of float32."""
+    return jnp.matmul(left, right, precision="highest")
 
 
 def normalise(counts: Array) -> Array:

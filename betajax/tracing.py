@@ -84,6 +84,13 @@ def choose(condition: AnyArray, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def where_leading(condition: AnyArray, if_true: AnyArray, if_false: AnyArray) -> AnyArray:
+    """Select by a `condition` on the leading axes, which are those of the rows or components."""
+    rank = max(jnp.ndim(if_true), jnp.ndim(if_false))
+    mask = condition.reshape(*condition.shape, *[1] * (rank - condition.ndim))
+    return namespace(condition, if_true, if_false).where(mask, if_true, if_false)
+
+
 def to_host(tree: T) -> T:
     """Turn every leaf into a NumPy array, unless one is traced."""
     return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)

@@ -1,24 +1,31 @@
 """Standard errors from the observed information."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike
 
 from betajax.cells import Traits
 from betajax.coordinates import constrain, unconstrain
+from betajax.double_precision import keeps_precision
+from betajax.em import expect_rows
 from betajax.families.base import Prior
 from betajax.information import information_product, movable
 from betajax.mixture import Mixture, take_in
-from betajax.options import as_prior
-from betajax.tracing import PyTree
+from betajax.options import as_fixed, as_prior
+from betajax.tracing import PyTree, where_leading
 from betajax.validation import Checked
 
 MAX_PARAMETERS = 2_000
 """The information matrix costs one pass over the data for each parameter."""
+_FLAT = 0.01
+"""A direction with less information, or an error above 10 on the log scale, is not identified."""
+_SADDLE = 1.0
+"""More negative information than this shows that the mixture is not at a maximum."""
 
 
 class StandardErrors(NamedTuple):
@@ -33,11 +40,16 @@ def count_coordinates(mixture: Mixture) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves((mixture.weights, mixture.params)))
 
 
+@keeps_precision
 def standard_errors(
     mixture: Mixture,
     x: ArrayLike,
     *,
     sample_weight: ArrayLike | None = None,
+    weight_kind: str = "auto",
+    fixed: Any = None,
+    labels: ArrayLike | None = None,
+    row_prior: ArrayLike | None = None,
     weight_concentration_prior: float | None = None,
     shape_prior: tuple[float, float] | None = None,
     clean: bool = False,
@@ -45,8 +57,9 @@ def standard_errors(
     """Return the standard errors of a fitted mixture's weights and parameters.
 
     They come from the inverse of the observed information, so they allow for the overlap between
-    components. Parameters at a limit, and those of constant columns, get 0. If the mixture is not
-    at a strict maximum, all are NaN.
+    components. Parameters that are fixed, at a limit or of a constant column get 0. Those that the
+    data cannot determine get NaN, and the others are not affected. If the mixture is not at a
+    maximum, all are NaN. Under ``jax_debug_nans``, infinity stands in for NaN.
 
     Parameters
     ----------
@@ -54,38 +67,86 @@ def standard_errors(
         With at most 2,000 weights and parameters in all.
     x : array_like, shape (N, d) or (N,)
         The data that it was fitted to.
-    sample_weight, weight_concentration_prior, shape_prior, clean : optional
+    sample_weight, weight_kind, fixed, labels, row_prior : optional
+        As they were given to `fit`.
+    weight_concentration_prior, shape_prior, clean : optional
         As they were given to `fit`.
 
     Returns
     -------
     StandardErrors
     """
-    mixture, data, traits = take_in(mixture, x, sample_weight, clean=clean, ties=True)
+    mixture, data, traits = take_in(
+        mixture,
+        x,
+        sample_weight,
+        weight_kind=weight_kind,
+        labels=labels,
+        row_prior=row_prior,
+        clean=clean,
+        ties=True,
+    )
     if count_coordinates(mixture) > MAX_PARAMETERS:
         raise ValueError(
             f"The mixture has {count_coordinates(mixture):,} parameters, and standard errors are "
             f"limited to {MAX_PARAMETERS:,}. Use fewer columns, or a bootstrap with vmap(fit)."
         )
     prior = as_prior(weight_concentration_prior, shape_prior, data.x.dtype)
-    return _standard_errors(mixture, data, traits, prior)
+    # A check for NaN would take an undetermined error for a fault.
+    unknown = np.array(np.inf if jax.config.jax_debug_nans else np.nan, data.x.dtype)
+    fixed = as_fixed(fixed, mixture.n_components)
+    return _standard_errors(mixture, data, traits, prior, fixed, unknown)
 
 
 @jax.jit
 def _standard_errors(
-    mixture: Mixture, data: Checked, traits: Traits, prior: Prior
+    mixture: Mixture,
+    data: Checked,
+    traits: Traits,
+    prior: Prior,
+    fixed: Array | None,
+    unknown: Array,
 ) -> StandardErrors:
     point, unravel = ravel_pytree(unconstrain(mixture))
-    mask, identity = movable(mixture), jnp.eye(len(point), dtype=point.dtype)
+    # Only missing values make a component borrow parameters, so other data is spared the pass.
+    borrowed = None
+    if traits.gaps:
+        borrowed = mixture.family.borrowed(mixture.params, expect_rows(mixture, data, traits).sums)
+    mask, identity = movable(mixture, borrowed, fixed), jnp.eye(len(point), dtype=point.dtype)
     information = jax.lax.map(information_product(mixture, data, traits, prior, mask), identity)
-    # With information L·Lᵀ, the rows of L⁻¹ are independent one-sigma moves.
-    moves = jax.scipy.linalg.solve_triangular(
-        jnp.linalg.cholesky(information), identity, lower=True
-    )
+    moves, flat, at_maximum = _one_sigma_moves(information)
+    if borrowed is not None:
+        unfitted = movable(mixture, None, fixed) & ~mask
+        moves = jnp.vstack([jnp.where(mask[None], moves, 0), unfitted.astype(point.dtype)])
+        flat, mask = jnp.append(flat, True), mask | unfitted
 
     def parameters(point: Array) -> StandardErrors:
         moved = constrain(mixture, unravel(point))
         return StandardErrors(moved.weights, moved.params)
 
-    effects = jax.vmap(lambda move: jax.jvp(parameters, (point,), (move * mask,))[1])(moves)
-    return jax.tree.map(lambda effect: jnp.sqrt((effect**2).sum(axis=0)), effects)
+    def error(effects: Array) -> Array:
+        loose, firm = (where_leading(part, effects**2, 0).sum(axis=0) for part in (flat, ~flat))
+        return jnp.where(at_maximum & (loose <= firm), jnp.sqrt(firm), unknown)
+
+    moves = jnp.where(mask[None], moves, 0)
+    return jax.tree.map(error, jax.vmap(lambda m: jax.jvp(parameters, (point,), (m,))[1])(moves))
+
+
+def _one_sigma_moves(information: Array) -> tuple[Array, Array, Array]:
+    """Return independent moves of one standard error as rows, and which lie in flat directions.
+
+    Also tell whether the information is that of a maximum.
+    """
+    # With a unit diagonal, rounding error is the same in all directions, however well determined.
+    scales = jax.lax.rsqrt(jnp.maximum(jnp.abs(jnp.diag(information)), _FLAT))
+    curvatures, axes = jnp.linalg.eigh(scales[:, None] * information * scales[None])
+    moves = axes.T * scales[None]
+    lengths = (moves**2).sum(axis=1)
+    noise = 100 * float(np.finfo(information.dtype).eps)
+    least = jnp.maximum(_FLAT * lengths, noise)
+    at_maximum = (curvatures > -jnp.maximum(_SADDLE * lengths, 10 * noise)).all()
+    return (
+        moves * jax.lax.rsqrt(jnp.maximum(curvatures, least))[:, None],
+        curvatures < least,
+        at_maximum,
+    )

@@ -11,7 +11,14 @@ import numpy as np
 from betajax.blocks import FILLER, pad_rows, padded_size
 from betajax.cells import Cells, Traits
 from betajax.families.base import Family, Rule
-from betajax.tracing import AnyArray, is_spread, is_traced, jit_unless_on_host, namespace
+from betajax.tracing import (
+    AnyArray,
+    is_spread,
+    is_traced,
+    jit_unless_on_host,
+    namespace,
+    where_leading,
+)
 
 
 class InvalidValueError(ValueError):
@@ -119,11 +126,20 @@ def as_rows(
     return x
 
 
-def as_weights(sample_weight: Any, x: AnyArray, *, need_some: bool = False) -> AnyArray | None:
-    """Return the sample weights as an array, or raise `ValueError` if they are invalid."""
+def as_weights(
+    sample_weight: Any, x: AnyArray, *, need_some: bool = False, exact: bool = False
+) -> AnyArray | None:
+    """Return the sample weights as an array, or raise `ValueError` if they are invalid.
+
+    They get the dtype of `x`, or with `exact`, float64 if they are on the host.
+    """
     if sample_weight is None:
         return None
-    weights = as_floats(sample_weight, x.dtype, keep_spread=is_spread(x))
+    on_host = not (is_traced(sample_weight) or is_spread(sample_weight))
+    dtype = np.float64 if exact and on_host else x.dtype
+    if on_host and dtype == np.float32:
+        _check_single_range(as_floats(sample_weight, np.float64))
+    weights = as_floats(sample_weight, dtype, keep_spread=is_spread(x))
     if weights.shape != x.shape[:1]:
         raise ValueError(
             f"sample_weight has shape {weights.shape}, but x has {x.shape[0]} rows; "
@@ -137,6 +153,14 @@ def as_weights(sample_weight: Any, x: AnyArray, *, need_some: bool = False) -> A
         if need_some and not weights.any():
             raise ValueError("Every sample_weight is zero; at least one must be positive.")
     return weights
+
+
+def _check_single_range(weights: np.ndarray) -> None:
+    if 0 < weights.max(initial=0) < 1e-30 or 1e30 < weights.max(initial=0) < np.inf:
+        raise ValueError(
+            f"The largest sample_weight is {weights.max():g}, and sums on that scale do not fit in "
+            "float32. Rescale the weights, or use float64 data."
+        )
 
 
 def check_rows(
@@ -179,7 +203,7 @@ def _check_dense(
     unit = x
     if family.row_rank == 1 and (xp is not np or (cells.bounds != (0, 1)).any()):
         cells = cells if xp is np else jax.lax.stop_gradient(cells)
-        unit = (x - cells.low) / cells.span
+        unit = (x - cells.low[None]) / cells.span[None]
     with np.errstate(invalid="ignore", over="ignore"):
         rules = family.rules(unit, cells) + (
             [] if allowed.edges else family.unclean_rules(unit, cells)
@@ -189,17 +213,13 @@ def _check_dense(
             _enforce(rule, x, weights)
         if weights is None or weights.all():
             return Checked(unit, weights, None)
-        return Checked(_fill(unit, weights > 0), weights, None)
+        return Checked(where_leading(weights > 0, unit, FILLER), weights, None)
 
     sound = ~jnp.any(jnp.stack([r.broken.reshape(len(x), -1).any(axis=1) for r in rules]), axis=0)
     if weights is None:
-        return Checked(_fill(unit, sound), None, sound)
+        return Checked(where_leading(sound, unit, FILLER), None, sound)
     valid = (weights == 0) | (sound & (weights > 0) & jnp.isfinite(weights))
-    return Checked(_fill(unit, sound), weights, valid)
-
-
-def _fill(x: AnyArray, keep: AnyArray) -> AnyArray:
-    return namespace(x, keep).where(keep.reshape(-1, *[1] * (x.ndim - 1)), x, FILLER)
+    return Checked(where_leading(sound, unit, FILLER), weights, valid)
 
 
 def _enforce(rule: Rule, x: np.ndarray, weights: np.ndarray | None) -> None:

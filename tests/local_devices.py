@@ -1,9 +1,13 @@
-"""Run with two devices: print the likelihoods of an estimator and of a sharded fit under jit."""
+"""Run with two devices: print the likelihoods of an estimator, a fit under jit, and chunks."""
+
+from unittest import mock
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import betajax as bj
+from betajax.fitting import streaming
 from tests.helpers import KEY, THREE, draw
 
 X = draw(THREE, 100_000)
@@ -13,3 +17,6 @@ if __name__ == "__main__":
     print(bj.BetaMixture(3, random_state=0).fit(X).log_likelihood_)
     rows = NamedSharding(Mesh(jax.devices(), ("rows",)), PartitionSpec("rows"))
     print(jax.jit(lambda x: bj.fit(KEY, x, 3, clean=True).log_likelihood)(jax.device_put(X, rows)))
+    with mock.patch.object(streaming, "_over_devices", wraps=streaming._over_devices) as passes:
+        print(bj.fit(KEY, bj.Chunks(np.split(X, 4)), 3, devices=jax.devices()).log_likelihood)
+    assert {call.args[3].x.sharding.num_devices for call in passes.call_args_list} == {2}

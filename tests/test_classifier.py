@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse, stats
+from sklearn import config_context
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.mixture import GaussianMixture
+from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import betajax as bj
@@ -89,6 +91,16 @@ def test_weights_are_frequencies_and_a_weightless_class_is_dropped(fitted):
     np.testing.assert_allclose(ill.log_likelihood_, 3 * unweighted.log_likelihood_, atol=0.01)
 
 
+def test_weights_are_routed_through_a_pipeline():
+    X, y = draw(0)
+    weights = np.where(y == "ill", 3, 1)
+    with config_context(enable_metadata_routing=True):
+        routed = make_pipeline(classifier()).fit(X, y, sample_weight=weights)[-1]
+    direct = classifier().fit(X, y, sample_weight=weights)
+    np.testing.assert_allclose(routed.class_prior_, [0.75, 0.25])
+    assert routed.estimators_[0].log_likelihood_ == direct.estimators_[0].log_likelihood_
+
+
 def test_a_column_that_is_constant_within_a_class_is_evidence_but_no_veto():
     rng = np.random.default_rng(0)
     flag = np.r_[np.zeros(50), np.arange(50) % 2]
@@ -102,6 +114,17 @@ def test_a_column_that_is_constant_within_a_class_is_evidence_but_no_veto():
     assert np.exp(unset[0] - model.predict_joint_log_proba([[0.5, np.nan]])[0, 0]) == pytest.approx(
         2, abs=0.04
     )
+
+
+@pytest.mark.parametrize("n_seen", [(0, 500), (2, 500), (3, 4)])
+def test_a_column_that_a_class_lacks_is_no_evidence(n_seen):
+    rng, y = np.random.default_rng(0), np.arange(1000) % 2
+    complete = np.c_[rng.beta(4 + 4 * y, 8 - 4 * y), rng.beta(5, 5, 1000)]
+    X = complete.copy()
+    X[np.arange(1000) // 2 >= np.array(n_seen)[y], 1] = np.nan
+    model = bj.MixtureClassifier(bj.BetaMixture()).fit(X, y)
+    without = model.predict_proba(np.c_[complete[:, 0], np.full(1000, np.nan)])
+    np.testing.assert_allclose(model.predict_proba(complete), without, atol=0.01)
 
 
 def test_sparse_counts_with_a_word_that_one_class_never_uses():

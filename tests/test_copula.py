@@ -323,3 +323,26 @@ def test_float32_fits_edge_values_as_float64_does():
     assert single.converged_
     np.testing.assert_allclose(single.shapes_, double.shapes_, rtol=0.01)
     np.testing.assert_allclose(single.correlations_, double.correlations_, atol=0.005)
+
+
+@pytest.mark.parametrize(
+    ("shrinkage", "options"),
+    [(0.25, {"shape_prior": (2, 1)}), pytest.param(50, {}, marks=pytest.mark.slow)],
+)
+def test_em_steps_rise_to_the_penalised_optimum(shrinkage, options):
+    x, key = scipy_draw(np.random.default_rng(0), SHAPES[1], 0.8, 200), jax.random.key(0)
+    family = bj.CopulaBeta(shrinkage)
+    best = bj.fit(key, x, 1, family=family, tol=1e-9, **options).mixture
+    margins = [stats.beta.fit(column, floc=0, fscale=1)[:2] for column in x.T]
+    stepped = mixture([margins], [0.8], [1.0]).replace(family=family)
+    assert not np.allclose(stepped.params.shapes, best.params.shapes, rtol=0.05)
+    for _ in range(100):
+        stepped = bj.em_step(stepped, x, **options)[0]
+    np.testing.assert_allclose(stepped.params.shapes, best.params.shapes, rtol=1e-3)
+    np.testing.assert_allclose(stepped.params.correlation, best.params.correlation, atol=1e-3)
+
+
+def test_an_online_step_obeys_the_prior_on_the_weights():
+    x = scipy_draw(np.random.default_rng(0), SHAPES[1], 0.6, 200)
+    stepped, running = bj.online_step(mixture(), None, x, weight_concentration_prior=1000)
+    np.testing.assert_allclose(stepped.weights, (running.counts + 999) / (200 + 2 * 999))

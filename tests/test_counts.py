@@ -97,3 +97,21 @@ def test_twins_beats_the_published_fit_and_laplace_chooses_four(data_dir):
     chosen = bj.select(KEY, x, range(1, 8), family=COUNTS, criterion="laplace")
     assert chosen.n_components == 4
     assert chosen.criteria.laplace[0] == pytest.approx(39227.36, abs=0.02)
+
+
+def test_events_out_of_trials(data_dir):
+    rats = pd.read_csv(data_dir / "counts/rat-tumors.csv", comment="#")
+    model = bj.BetaBinomialMixture().fit(rats[["y"]], trials=rats["K"])
+    assert model.means_.item() == pytest.approx(0.142, abs=1e-3)
+    expected = stats.betabinom.logpmf(rats["y"], rats["K"], *model.shapes_[0, 0])
+    np.testing.assert_allclose(model.score_samples(rats[["y"]], trials=rats["K"]), expected)
+    with pytest.raises(ValueError, match="give trials= here too"):
+        model.predict(rats[["y"]])
+
+
+@pytest.mark.parametrize(
+    ("trials", "complaint"), [([5, 5], "Row 1, column 0 has more"), ([9] * 3, "trials has shape")]
+)
+def test_bad_trials_are_named(trials, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        bj.BetaBinomialMixture().fit([[2], [7]], trials=trials)

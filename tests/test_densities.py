@@ -66,7 +66,7 @@ def test_responsibilities_and_likelihood_follow_from_the_densities():
 
 
 def test_bounds_put_densities_and_samples_in_the_users_units():
-    low, span = np.array([0, -5]), np.array([100, 10])
+    low, span = np.array([[0.0, -5]]), np.array([[100.0, 10]])
     scaled = bj.Mixture(bj.Beta(), THREE.weights, THREE.params, bounds=[(0, 100), (-5, 5)])
     expected = bj.log_prob(THREE, SQUARE) - np.log(1000)
     np.testing.assert_allclose(bj.log_prob(scaled, low + span * SQUARE), expected, atol=1e-9)

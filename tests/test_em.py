@@ -93,3 +93,9 @@ def test_online_steps_approach_the_truth():
         mixture, running = bj.online_step(mixture, running, batch)
     np.testing.assert_allclose(mixture.params, THREE.params, rtol=0.08)
     assert running.counts.sum() == pytest.approx(100_000)
+
+
+@pytest.mark.parametrize("decay", [-1, 0.5, 1.1, np.nan])
+def test_a_decay_that_cannot_converge_is_refused(decay):
+    with pytest.raises(ValueError, match=r"decay must be one number in \(0.5, 1\]"):
+        bj.online_step(THREE, None, draw(THREE, 200), decay=decay)

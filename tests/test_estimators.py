@@ -72,7 +72,7 @@ def test_one_warning_when_it_is_due():
         model = bj.BetaMixture(3, n_init=10, max_iter=2, random_state=0).fit(X)
     assert (len(caught), model.converged_) == (1, False)
     with pytest.warns(ConvergenceWarning, match="Component 0, 1.*fewer components"):
-        bj.BetaMixture(2).fit([[0.2], [0.7]])
+        bj.BetaMixture(2).fit([[0.2], [0.2]])
 
 
 @pytest.mark.slow
@@ -93,8 +93,18 @@ def test_auto_warm_start_and_progress(model, capsys):
     assert warm.n_iter_ < model.n_iter_
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_warm_starts_of_one_iteration_converge(model):
+    stepwise = bj.BetaMixture(3, warm_start=True, max_iter=1, random_state=0)
+    converged = [stepwise.fit(X).converged_ for _ in range(100)]
+    assert (converged[0], converged[-1]) == (False, True)
+    assert stepwise.log_likelihood_ == pytest.approx(model.log_likelihood_, abs=0.01)
+
+
 def test_partial_fit_keeps_improving():
-    model = bj.BetaMixture(3, random_state=0)
+    # The first batch is from a mixture with other weights and half the shapes.
+    first = draw(THREE.replace(weights=[0.4, 0.3, 0.3], params=THREE.params / 2), 1000)
+    model = bj.BetaMixture(3, random_state=0).partial_fit(first)
     for batch in np.split(draw(THREE, 100_000), 100):
         model.partial_fit(batch)
     assert_recovers(model.mixture_, THREE, shapes=0.06, weights=0.01)
@@ -102,6 +112,7 @@ def test_partial_fit_keeps_improving():
 
 def test_partial_fit_goes_on_from_a_whole_fit(model):
     updated = clone(model).fit(X).partial_fit(X[:1])
+    assert updated.score(X[:1]) > model.score(X[:1]) + 0.01
     assert_recovers(updated.mixture_, model.mixture_, shapes=0.3, weights=0.02)
     flat = bj.Mixture(bj.Beta(), [1], np.ones((1, 2, 2)), bj.find_cells(X * [1, 0]))
     with pytest.raises(ValueError, match="Column 1 was constant"):

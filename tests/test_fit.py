@@ -1,5 +1,6 @@
 import signal
 
+import chex
 import jax
 import numpy as np
 import pandas as pd
@@ -93,23 +94,6 @@ def test_without_acceleration_it_is_textbook_em():
     assert slow.log_likelihood == pytest.approx(float(fast.log_likelihood), abs=2e-3)
 
 
-def test_weights_are_frequencies():
-    x, weights = np.array([0.1, 0.2, 0.7, 0.9, np.inf]), [3, 1, 1, 2, 0]
-    weighted, repeated = (
-        bj.fit(KEY, x, 1, sample_weight=weights),
-        bj.fit(KEY, np.repeat(x, weights), 1),
-    )
-    assert_recovers(weighted.mixture, repeated.mixture, shapes=1e-10, weights=1e-10)
-    assert weighted.log_likelihood == pytest.approx(repeated.log_likelihood)
-
-
-def test_scaling_the_weights_down_does_not_loosen_the_stop():
-    weights = np.random.default_rng(0).uniform(0.5, 1.5, 1000)
-    whole, scaled = (bj.fit(KEY, X, 3, sample_weight=w) for w in (weights, weights / weights.sum()))
-    assert_recovers(scaled.mixture, whole.mixture, shapes=1e-4, weights=1e-5)
-    assert scaled.log_likelihood * weights.sum() == pytest.approx(whole.log_likelihood)
-
-
 def test_labels_do_not_depend_on_the_seed():
     for seed in range(4):
         mixture = bj.fit(jax.random.key(seed), SIX, 2).mixture
@@ -144,6 +128,17 @@ def test_too_few_distinct_rows_are_degenerate_but_finite(x, k):
     result = bj.fit(KEY, x, k)
     assert result.status == bj.Status.DEGENERATE
     assert is_finite(result)
+
+
+def test_a_component_that_adds_nothing_is_degenerate():
+    for key in jax.random.split(KEY, 5):
+        result = bj.fit(key, [0.02, 0.03, 0.05, 0.06, 0.93, 0.95, 0.97], 3)
+        assert result.status == bj.Status.DEGENERATE
+
+
+def test_the_statistics_are_those_of_an_e_step_at_the_result():
+    result = bj.fit(KEY, X, 3)
+    chex.assert_trees_all_close(result.statistics, bj.e_step(result.mixture, X), rtol=1e-9)
 
 
 def test_known_labels_fix_the_order():

@@ -14,7 +14,8 @@ from tests.helpers import KEY, THREE, draw
 
 PACKAGE = Path(bj.__file__).parent
 BOTTOM_UP = """
-    special programs tracing simplex blocks cells families validation options sharding chunks
+    special programs tracing simplex blocks cells families validation weighting double_precision
+    options sharding chunks
     mixture prediction em coordinates information online marginals conjugate fitting uncertainty
     scoring selection segmentation io plot estimators __init__
 """

@@ -85,7 +85,8 @@ def test_optax_trains_a_mixture_to_the_same_optimum():
         slope = jax.grad(lambda free: -bj.log_likelihood(bj.constrain(TWO, free), x, clean=True))(
             free
         )
-        updates, memory = optimizer.update(slope, memory)
+        with jax.numpy_dtype_promotion("standard"):  # Adam's own code needs it.
+            updates, memory = optimizer.update(slope, memory)
         return (optax.apply_updates(free, updates), memory), None
 
     free = bj.unconstrain(TWO)
@@ -111,9 +112,3 @@ def test_standard_errors_cover_the_truth():
         bj.standard_errors(
             bj.Mixture(bj.Beta(), [1], np.ones((1, 1001, 2))), np.full((1, 1001), 0.5)
         )
-
-
-def test_cross_validation_finds_the_true_number():
-    chosen = bj.select(KEY, draw(THREE, 1000), [1, 2, 3, 8], criterion="cv")
-    assert chosen.n_components == 3
-    assert 0 < chosen.cv[2] + chosen.best.log_likelihood < 40

@@ -195,7 +195,7 @@ def test_flat_tables_and_trials_are_drawn_as_pairs_of_counts(trials):
     ("model", "x", "trials", "message"),
     [
         (READS, HITS, None, "needs 4.*pass trials="),
-        (READS, HITS, [10, 10], "one a row"),
+        (READS, HITS, [10, 10], "one per row"),
         (READS, HITS, 8, "Row 0, column 1 has more successes"),
         (READS, np.ones((3, 2, 2)), 8, "x holds successes"),
         (READS, None, 8, "its successes"),

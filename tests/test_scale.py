@@ -25,7 +25,9 @@ def test_chunks_and_memory_maps_reach_the_optimum(tmp_path, monkeypatch):
     whole = bj.fit(KEY, X, 3)
     np.save(tmp_path / "x.npy", X)
     monkeypatch.setattr(chunks, "_LARGE_MAP", 0)
-    for source in bj.Chunks(lambda: iter([X[:0], X])), np.load(tmp_path / "x.npy", mmap_mode="r"):
+    # Sorted, so that no one chunk stands for the whole. One is empty and one has a single row.
+    pieces = np.split(np.sort(X, axis=0), [0, 1, 70_000, 140_000])
+    for source in bj.Chunks(lambda: iter(pieces)), np.load(tmp_path / "x.npy", mmap_mode="r"):
         result = bj.fit(KEY, source, 3)
         assert result.status == bj.Status.CONVERGED
         assert_recovers(result.mixture, whole.mixture, shapes=2e-3, weights=1e-4)
@@ -40,6 +42,14 @@ def test_chunks_show_the_same_cells_as_the_whole(limit):
     plain = bj.Mixture(bj.Beta(), [1], np.ones((1, 3, 2))).cells
     chex.assert_trees_all_close(seen.find_cells(bj.Beta(), plain, None), bj.find_cells(x))
     assert seen.has_gaps
+
+
+def test_a_rare_column_of_large_chunks_is_not_left_out():
+    x = np.random.default_rng(0).random((2_000_000, 3))
+    x[12:, 1], x[2:, 2] = np.nan, np.nan
+    seen = chunks.survey(bj.Chunks([x]), bj.Beta(), None, np.zeros(1, int))
+    plain = bj.Mixture(bj.Beta(), [1], np.ones((1, 3, 2))).cells
+    assert seen.find_cells(bj.Beta(), plain, None).varies.tolist() == [True, True, False]
 
 
 def test_bad_chunks_are_named():
@@ -72,8 +82,8 @@ def test_two_processes_with_two_devices_each_give_the_single_device_fit():
 
 
 @pytest.mark.slow
-def test_estimators_and_jit_on_two_devices_give_the_single_device_fit():
+def test_estimators_jit_and_chunks_on_two_devices_give_the_single_device_fit():
     command = [sys.executable, "-m", "tests.local_devices"]
     output = subprocess.check_output(command, env=TWO_DEVICES, cwd=ROOT, timeout=600)
     expected = float(bj.fit(KEY, local_devices.X, 3).log_likelihood)
-    assert list(map(float, output.split())) == pytest.approx([expected] * 2, abs=2e-3)
+    assert list(map(float, output.split())) == pytest.approx([expected] * 3, abs=2e-3)

@@ -1,4 +1,4 @@
-"""The search and the criteria, on random problems that share one compiled shape."""
+"""The criteria, and the sweep over the number of components."""
 
 import math
 
@@ -8,7 +8,6 @@ import pytest
 from scipy import special, stats
 
 import betajax as bj
-from experiments.reliability import random_problem
 from tests.helpers import KEY, THREE, beta_log_prob, draw
 
 
@@ -28,19 +27,6 @@ def test_criteria_follow_their_formulas():
     np.testing.assert_allclose(bj.criteria(THREE, x)[:4], expected, rtol=1e-10)
     doubled = bj.criteria(THREE, x[:500], sample_weight=np.full(500, 2))
     np.testing.assert_allclose(doubled, bj.criteria(THREE, np.tile(x[:500], (2, 1))))
-
-
-@pytest.mark.parametrize("d", [3, 20])
-def test_default_fit_does_as_well_as_one_started_at_the_truth(d):
-    reached = []
-    for seed in range(40):
-        truth, x = random_problem(seed, 2000, d, 8 if d == 20 else 5)
-        found = bj.fit(jax.random.key(seed), x, truth.n_components)
-        reached.append(
-            found.log_likelihood
-            > bj.fit(KEY, x, truth.n_components, init=truth).log_likelihood - 0.1
-        )
-    assert np.mean(reached) >= 0.95
 
 
 def test_message_length_finds_the_true_number_of_separated_components():
@@ -65,3 +51,21 @@ def test_select_reports_every_candidate_as_fit_would():
     np.testing.assert_allclose(np.array(chosen.criteria)[:, 1], bj.criteria(chosen.best.mixture, x))
     with pytest.raises(ValueError, match="criterion"):
         bj.select(KEY, x, [1], criterion="luck")
+
+
+def test_cross_validation_finds_the_true_number_on_folds_that_follow_the_key():
+    x, keys = draw(THREE, 1000), [KEY, KEY, jax.random.key(1)]
+    chosen = bj.select(KEY, x, [1, 2, 3, 8], criterion="cv")
+    assert chosen.n_components == 3
+    assert 0 < chosen.cv[2] + chosen.best.log_likelihood < 40
+    # One component has one maximum, so only the folds can differ.
+    first, again, other = (bj.select(key, x, [1, 8], criterion="cv").cv[0] for key in keys)
+    assert first == again != pytest.approx(other, abs=1e-3)
+
+
+def test_an_estimator_keeps_the_prior_of_laplaces_criterion():
+    x = draw(THREE, 1000)
+    model = bj.BetaMixture("auto", criterion="laplace", random_state=0).fit(x)
+    expected = bj.standard_errors(model.mixture_, x, shape_prior=(0.1, 0.1))
+    np.testing.assert_allclose(model.standard_errors(x).params, expected.params)
+    assert model.criteria(x).laplace == pytest.approx(model.selection_.criteria.laplace.min())

@@ -1,5 +1,6 @@
 """scikit-learn's own checks, with their data mapped into each family's support."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import sparse, special
@@ -13,6 +14,14 @@ from tests.helpers import THREE, draw
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def _compile_quickly():
+    """The checks run many shapes of tiny data once each, so optimised code does not pay."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def squash(table):
     """Map finite values into (0, 1), and leave the others for the estimator to judge."""
     return np.where(np.isfinite(table), special.expit(np.arcsinh(table)), table)
@@ -24,6 +33,11 @@ class Beta(bj.BetaMixture):
 
 
 class MultivariateBeta(bj.MultivariateBetaMixture):
+    def _rows(self, table):
+        return squash(table)
+
+
+class Copula(bj.CopulaBetaMixture):
     def _rows(self, table):
         return squash(table)
 
@@ -56,11 +70,7 @@ class Pairs(bj.BetaBinomialMixture):
 
 @parametrize_with_checks(
     [
-        Beta(),
-        MultivariateBeta(),
-        Dirichlet(),
-        Counts(),
-        Pairs(),
+        *(kind(2) for kind in [Beta, MultivariateBeta, Copula, Dirichlet, Counts, Pairs]),
         bj.MixtureClassifier(Beta(random_state=0)),
     ]
 )
@@ -69,6 +79,9 @@ class Pairs(bj.BetaBinomialMixture):
 def test_scikit_learns_checks(estimator, check):
     if isinstance(estimator, Counts) and "check_estimator_sparse_" in check.func.__name__:
         estimator = TwoCounts(2, random_state=0)
+    if isinstance(estimator, Copula | Pairs) and "weight_equivalence" in check.func.__name__:
+        # It asks for seven equal digits on 15 × 30 noise, where two components have many maxima.
+        estimator = type(estimator)(tol=1e-14)
     check(estimator)
 
 

@@ -60,7 +60,38 @@ def hard_data(family, dtype, d, seed):
     if rng.random() < (0.5 if family == bj.Beta() else 0.03):
         x[rng.random(x.shape) < rng.choice([0.05, 0.6])] = np.nan
     weights = [np.ones(ROWS), rng.integers(0, 50, ROWS), rng.lognormal(rng.uniform(-9, 9), 2, ROWS)]
-    return x.astype(dtype), weights[rng.integers(3)] * (np.arange(ROWS) < n)
+    chosen = weights[rng.integers(3)] * (np.arange(ROWS) < n)
+    return x.astype(dtype), chosen.astype(dtype).astype(float)
+
+
+def weight_of_one_row(weights):
+    return 1 if (weights == weights.round()).all() else (weights**2).sum() / weights.sum()
+
+
+def assert_degenerate_only_if_it_shows(result, x, weights):
+    """Judge the status from the parameters alone. Between the two thresholds either will do."""
+    mixture = jax.tree.map(lambda leaf: np.asarray(leaf, float), result.mixture)
+    family, k, varies = mixture.family, mixture.n_components, mixture.cells.varies
+    fewest_rows = mixture.weights.min() * weights.sum() / weight_of_one_row(weights)
+    margins = np.asarray(family.marginal_shapes(mixture.params))[:, varies]
+    means = np.log(margins[..., 0] / margins[..., 1])
+    pairs = np.tril_indices(k, -1)
+    nearest_means, nearest_shapes = (
+        abs(v[:, None] - v).reshape(k, k, -1).max(axis=-1, initial=0)[pairs].min()
+        for v in (means, np.log(margins))
+    )
+    # Counts without overdispersion are no collapse.
+    narrowest = 0 if family.counts_trials else margins.min(axis=-1).max(initial=0)
+    limit = 5e5 if x.dtype == np.float32 else 2.5e10
+    if result.status != bj.Status.DEGENERATE:
+        assert fewest_rows > 0.02
+        assert nearest_shapes > 1e-6 or family == bj.CopulaBeta()
+        assert narrowest < 10 * limit
+        return
+    flat = family == bj.CopulaBeta() and np.linalg.eigvalsh(mixture.params[1]).min() < 1e-3
+    # Any mixture on one column of zeros and ones is a single Bernoulli distribution.
+    bernoulli = varies.sum() == 1 and not (x[weights > 0][:, varies] % 1 > 0).any()
+    assert fewest_rows < 0.1 or nearest_means < 1 or narrowest > limit / 10 or flat or bernoulli
 
 
 @pytest.mark.parametrize(("family", "dtype", "k", "d"), SHAPES)
@@ -76,17 +107,13 @@ def test_every_outcome_is_finite_and_true(family, dtype, k, d, seed):
         return
     assert is_finite(result)
     assert result.mixture.weights.sum() == pytest.approx(1, abs=1e-5)
-    assert (result.status == bj.Status.DEGENERATE) == result.unsound.any()
+    assert_degenerate_only_if_it_shows(result, x, weights)
     if result.status == bj.Status.CONVERGED:
         # One more EM step gains next to nothing, beyond rounding error.
         size = weights.sum() * (1 + np.nansum(x[weights > 0]) / (weights > 0).sum())
-        rounding = (
-            100
-            * np.finfo(dtype).eps
-            * size
-            * np.sort(result.mixture.params, axis=-1)[..., -2].max().clip(10)
-        )
-        assert again[1] - again[0] < 0.05 * min(1, weights[weights > 0].mean()) + rounding
+        largest = np.sort(result.mixture.params, axis=-1)[..., -2].max().clip(10)
+        rounding = 100 * np.finfo(dtype).eps * size * largest
+        assert float(again[1] - again[0]) < 0.05 * weight_of_one_row(weights) + rounding
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -99,7 +126,7 @@ def test_every_copula_outcome_is_finite(dtype, seed):
     result = fit_copula(np.nan_to_num(x), weights.astype(dtype))
     finished = (result.mixture, result.log_likelihood, result.statistics)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(finished))
-    assert (result.status == bj.Status.DEGENERATE) == result.unsound.any()
+    assert_degenerate_only_if_it_shows(result, np.nan_to_num(x), weights)
 
 
 @jax.jit

@@ -14,15 +14,17 @@ from sklearn.utils import Tags
 from tqdm import tqdm
 
 from betajax.estimators.fitted import FittedMixture, to_numpy
+from betajax.estimators.training import Training
 from betajax.fitting.driver import fit
 from betajax.fitting.job import MAX_ITER, N_INIT, TOL
 from betajax.fitting.result import FitResult, Status
-from betajax.mixture import Mixture, component_means
+from betajax.mixture import Mixture, component_means, score_rows, take_in
 from betajax.online import online_step
 from betajax.options import check_count
-from betajax.selection import select
-from betajax.validation import as_weights
+from betajax.selection import fitting_shape_prior, select
 
+_FITTING_OPTIONS = ("n_init", "tol", "max_iter", "accelerate", "bounds", "resolution", "cells")
+_MODEL_OPTIONS = ("weight_kind", "weight_concentration_prior", "shape_prior")
 _AUTO_PATIENCE = 3
 _ROWS_PER_DEVICE = 50_000
 """With fewer rows than this each, more devices cost more time than they save."""
@@ -43,10 +45,12 @@ class MixtureEstimator(FittedMixture):
         The largest K that "auto" tries.
     n_init, tol, max_iter, accelerate, bounds, resolution, cells
         As for `betajax.fit`. Note that `tol` is in nats of the total log-likelihood.
-    weight_concentration_prior, shape_prior
+    weight_kind, weight_concentration_prior, shape_prior
         As for `betajax.fit`.
     init : Mixture, optional
         A mixture to start from.
+    fixed : array_like of bool, shape (K,), optional
+        The components of `init` whose parameters stay as they are.
     warm_start : bool, default False
         Start from the previous fit, if it has the right number of components.
     random_state : int, RandomState or None
@@ -92,9 +96,11 @@ class MixtureEstimator(FittedMixture):
         bounds: Any = None,
         resolution: Any = None,
         cells: Any = None,
+        weight_kind: str = "auto",
         weight_concentration_prior: float | None = None,
         shape_prior: tuple[float, float] | None = None,
         init: Mixture | None = None,
+        fixed: ArrayLike | None = None,
         warm_start: bool = False,
         random_state: Any = None,
         verbose: int = 0,
@@ -109,9 +115,11 @@ class MixtureEstimator(FittedMixture):
         self.bounds = bounds
         self.resolution = resolution
         self.cells = cells
+        self.weight_kind = weight_kind
         self.weight_concentration_prior = weight_concentration_prior
         self.shape_prior = shape_prior
         self.init = init
+        self.fixed = fixed
         self.warm_start = warm_start
         self.random_state = random_state
         self.verbose = verbose
@@ -122,34 +130,61 @@ class MixtureEstimator(FittedMixture):
         tags.input_tags.allow_nan = self.family.takes_gaps
         return tags
 
-    def fit(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(
+        self,
+        X: ArrayLike,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        labels: ArrayLike | None = None,
+        row_prior: ArrayLike | None = None,
+        **layout: Any,
+    ) -> Self:
         """Fit the mixture.
+
+        The estimator remembers the weights, labels and priors, and uses them again when it is
+        asked for criteria, standard errors or a summary on the same rows.
 
         Parameters
         ----------
         X : array_like or DataFrame, shape (N, d)
         y : ignored
-        sample_weight : array_like, shape (N,), optional
-            Frequencies.
+        sample_weight, labels, row_prior : optional
+            As for `betajax.fit`.
+        **layout
+            `trials`, for `BetaBinomialMixture`. Every method that takes `X` takes it.
 
         Returns
         -------
         self
         """
         draft = copy.copy(self)
-        result = draft._fit(X, sample_weight)
+        per_row = {"sample_weight": sample_weight, "labels": labels, "row_prior": row_prior}
+        result = draft._fit(X, {k: v for k, v in per_row.items() if v is not None}, layout)
         draft._warn(result)
         self.__dict__ = draft.__dict__
         return self
 
     def fit_predict(
-        self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        labels: ArrayLike | None = None,
+        row_prior: ArrayLike | None = None,
+        **layout: Any,
     ) -> np.ndarray:
-        """Fit the mixture and return the likeliest component of each row, (N,)."""
-        return self.fit(X, y, sample_weight).predict(X)
+        """Fit the mixture and return each row's likeliest component, (N,), given any labels."""
+        self.fit(X, y, sample_weight, labels=labels, row_prior=row_prior, **layout)
+        if labels is None and row_prior is None:
+            return self.predict(X, **layout)
+        with self._reading(X, layout) as x:
+            given = take_in(self.mixture_, x, labels=labels, row_prior=row_prior)
+            return np.array(score_rows(*given, "labels"), np.intp)
 
     def partial_fit(
-        self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None
+        self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None, **layout: Any
     ) -> Self:
         """Update the mixture with one batch of a stream. See `betajax.online_step`.
 
@@ -157,21 +192,28 @@ class MixtureEstimator(FittedMixture):
         `status_`, `n_iter_` and the likelihoods go on describing that fit.
         """
         if not hasattr(self, "mixture_"):
-            return self.fit(X, y, sample_weight)
-        with self._reading(X, dtype=self.weights_.dtype) as x:
+            return self.fit(X, y, sample_weight, **layout)
+        with self._reading(X, layout, dtype=self.weights_.dtype) as x:
             step = online_step(
-                self.mixture_, self._running, x, sample_weight=sample_weight, **self._priors()
+                self.mixture_, self._running, x, sample_weight=sample_weight, **self._training.model
             )
             mixture, self._running = to_numpy(step)
             self._keep(mixture)
+            self._training = Training.of(x, self._training.model, {})
         return self
 
-    def _fit(self, X: ArrayLike, sample_weight: ArrayLike | None) -> FitResult:
+    def _fit(self, X: ArrayLike, per_row: dict[str, Any], layout: dict[str, Any]) -> FitResult:
         warm = self.warm_start and hasattr(self, "mixture_")
-        names = ["n_init", "tol", "max_iter", "accelerate", "bounds", "resolution", "cells"]
-        options = {name: getattr(self, name) for name in names} | self._priors()
-        options.update(family=self.family, sample_weight=sample_weight)
-        with self._reading(X, reset=not warm) as x, self._progress() as options["callback"]:
+        model = {name: getattr(self, name) for name in _MODEL_OPTIONS}
+        if self.fixed is not None:
+            model["fixed"] = np.array(self.fixed)
+        if self.n_components == "auto":
+            model["shape_prior"] = fitting_shape_prior(
+                self.family, self.criterion, self.shape_prior
+            )
+        options = {name: getattr(self, name) for name in _FITTING_OPTIONS} | model | per_row
+        options["family"] = self.family
+        with self._reading(X, layout, reset=not warm) as x, self._progress() as options["callback"]:
             devices = jax.local_devices()
             if x.shape[0] >= _ROWS_PER_DEVICE * len(devices):
                 options["devices"] = devices
@@ -185,15 +227,15 @@ class MixtureEstimator(FittedMixture):
                 result = to_numpy(fit(self._key(), x, self.n_components, init=init, **options))
                 self.selection_: Any = None
             self._keep(result.mixture)
-            weights = as_weights(sample_weight, x)
+            self._training = Training.of(x, model, per_row)
         self._running = result.statistics
         self.status_ = Status(int(result.status))
         self.converged_ = self.status_ == Status.CONVERGED
         self.n_iter_ = int(result.n_iter)
         self.log_likelihood_ = float(result.log_likelihood)
-        self.lower_bound_ = self.log_likelihood_ / float(
-            x.shape[0] if weights is None else weights.sum()
-        )
+        weights = self._training.per_row.get("sample_weight")
+        total = x.shape[0] if weights is None else weights.sum()
+        self.lower_bound_ = self.log_likelihood_ / float(total)
         self.log_likelihood_history_ = result.history[: self.n_iter_]
         return result
 
@@ -202,8 +244,10 @@ class MixtureEstimator(FittedMixture):
             raise ValueError(
                 f'n_components must be an integer or "auto"; got {self.n_components!r}.'
             )
-        if self.init is not None:
-            raise ValueError('init fixes the number of components, so it cannot go with "auto".')
+        if self.init is not None or options.keys() & {"fixed", "labels", "row_prior"}:
+            raise ValueError(
+                'init, fixed, labels and row_prior name components, so they cannot go with "auto".'
+            )
         sizes = range(1, check_count("max_components", self.max_components, 1) + 1)
         chosen = select(
             self._key(), x, sizes, criterion=self.criterion, patience=_AUTO_PATIENCE, **options
@@ -224,11 +268,16 @@ class MixtureEstimator(FittedMixture):
                 f"The fit did not converge in {self.n_iter_} iterations. "
                 "Raise max_iter or tol, or use fewer components."
             )
+        elif self.status_ == Status.STALLED:
+            message = (
+                f"The fit stalled after {self.n_iter_} iterations: there is more to gain than tol, "
+                "but no step of EM raised the likelihood. Raise tol, or use float64 data."
+            )
         elif self.status_ == Status.DEGENERATE:
             which = ", ".join(map(str, np.flatnonzero(result.unsound)))
             message = (
-                f"Component {which} emptied, collapsed onto one value or copied another, in every "
-                "start. Use fewer components, give the resolution of rounded values, or set "
+                f"Component {which} emptied, collapsed onto one value or copied another. Use fewer "
+                "components, give the resolution of rounded values, or set "
                 "shape_prior=(0.1, 0.1)."
             )
         else:

@@ -2,21 +2,33 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import issparse
 from scipy.special import log_softmax
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.utils import Tags, _safe_indexing, get_tags
+from sklearn.utils.metadata_routing import (
+    MetadataRouter,
+    MethodMapping,
+    get_routing_for_object,
+    process_routing,
+)
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, has_fit_parameter
+from sklearn.utils.validation import _check_method_params, check_is_fitted, has_fit_parameter
 
+from betajax.cells import plain_cells
 from betajax.estimators.base import MixtureEstimator
 from betajax.estimators.fitted import read_table
+from betajax.families.base import Prior
 from betajax.fitting.driver import find_cells
+from betajax.tracing import PyTree
 from betajax.validation import as_weights
+from betajax.weighting import are_frequencies, check_weight_kind, weigh
 
 WEAK_SHAPE_PRIOR = (0.1, 0.1)
 """Stands in for maximum likelihood where a class has only one value of some column."""
@@ -59,6 +71,8 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
     ['low', 'high']
     """
 
+    __metadata_request__fit: ClassVar = {"sample_weight": True}
+
     def __init__(
         self,
         estimator: Any,
@@ -75,7 +89,22 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         tags.input_tags = copy.copy(get_tags(self.estimator).input_tags)
         return tags
 
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Route the metadata of `fit` to `estimator`, which gets the weights unless it declines."""
+        inner = get_routing_for_object(self.estimator)
+        if (
+            not isinstance(inner, MetadataRouter)
+            and inner.fit.requests.get("sample_weight", 0) is None
+        ):
+            inner.fit.add_request(param="sample_weight", alias=True)
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        return router.add(
+            estimator=inner, method_mapping=MethodMapping().add(caller="fit", callee="fit")
+        )
+
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, **params: Any
+    ) -> Self:
         """Fit a mixture to each class.
 
         Parameters
@@ -85,28 +114,30 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         y : array_like, shape (N,)
             The labels: numbers or strings.
         sample_weight : array_like, shape (N,), optional
-            Frequencies, if `estimator` takes them.
+            Weights of the rows, if `estimator` takes them.
+        **params
+            Passed to the `fit` of `estimator`, cut to the rows of each class. With scikit-learn's
+            metadata routing on, they go by its requests.
 
         Returns
         -------
         self
         """
         draft = copy.copy(self)
-        draft._fit(X, y, sample_weight)
+        draft._fit(X, y, sample_weight, params)
         self.__dict__ = draft.__dict__
         return self
 
-    def _fit(self, X: Any, y: Any, sample_weight: ArrayLike | None) -> None:
+    def _fit(self, X: Any, y: Any, sample_weight: ArrayLike | None, params: dict[str, Any]) -> None:
         if not hasattr(self.estimator, "score_samples"):
             raise TypeError(
                 "estimator must be a density estimator with score_samples, such as "
                 f"betajax.BetaMixture(); got {self.estimator!r}."
             )
-        if sample_weight is not None and not has_fit_parameter(self.estimator, "sample_weight"):
-            raise ValueError(f"{type(self.estimator).__name__} does not take sample_weight.")
         table, labels = read_table(self, X, y=y, allow_nd=True)
         check_classification_targets(labels)
-        weights = as_weights(sample_weight, table, need_some=True)
+        weights = as_weights(sample_weight, table, need_some=True, exact=True)
+        params = self._route(params if weights is None else params | {"sample_weight": weights})
         counted = np.ones(len(labels), bool) if weights is None else weights > 0
         self.classes_ = np.unique(labels[counted])
         members = [np.flatnonzero(counted & (labels == label)) for label in self.classes_]
@@ -125,12 +156,26 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
                 estimator.set_params(n_components=sizes[label])
             if _lacks_shape_prior(estimator) and (varies & ~_varies(table[rows])).any():
                 estimator.set_params(shape_prior=WEAK_SHAPE_PRIOR)
-            options = {} if weights is None else {"sample_weight": weights[rows]}
+            options = _check_method_params(table, params, rows)
             try:
                 self.estimators_.append(estimator.fit(_safe_indexing(X, rows), **options))
             except ValueError as error:
                 error.add_note(f"Raised while fitting class {label!r}, of {len(rows)} row(s).")
                 raise
+        if _has_missing_values(template, table):
+            _pool_scarce_columns(self.estimators_)
+
+    def _route(self, params: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments for the `fit` of `estimator`."""
+        if "trials" in params:
+            raise ValueError(
+                "MixtureClassifier takes no trials=. Give successes and failures in X."
+            )
+        if get_config()["enable_metadata_routing"]:
+            return process_routing(self, "fit", **params)["estimator"]["fit"]
+        if "sample_weight" in params and not has_fit_parameter(self.estimator, "sample_weight"):
+            raise ValueError(f"{type(self.estimator).__name__} does not take sample_weight.")
+        return params
 
     def _keep_frame(self, X: Any, table: Any) -> Any:
         """Prefer a frame to its values, so that the mixtures' errors can name its columns."""
@@ -181,17 +226,52 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
 def _with_shared_cells(estimator: Any, X: Any, weights: np.ndarray | None) -> Any:
     """Return a copy of `estimator` that reads every class on the cells of the whole of `X`."""
     template = clone(estimator)
-    if not isinstance(template, MixtureEstimator) or template.cells is not None:
+    if not isinstance(template, MixtureEstimator):
         return template
-    with template._reading(X, reset=True) as x:
+    check_weight_kind(template.weight_kind)
+    if weights is not None and not are_frequencies(weights, template.weight_kind):
+        # Within one class, relative weights may happen to be whole numbers.
+        template.set_params(weight_kind="relative")
+    if template.cells is not None:
+        return template
+    with template._reading(X, {}, reset=True) as x:
         cells = find_cells(
             x,
             family=template.family,
             sample_weight=weights,
+            weight_kind=template.weight_kind,
             bounds=template.bounds,
             resolution=template.resolution,
         )
     return template.set_params(cells=cells, bounds=None, resolution=None)
+
+
+def _has_missing_values(estimator: Any, table: Any) -> bool:
+    if not isinstance(estimator, MixtureEstimator) or issparse(table):
+        return False
+    rows = estimator._rows(table)
+    return estimator.family.find_traits(rows, plain_cells(rows.shape[1:2], rows.dtype)).gaps
+
+
+def _pool_scarce_columns(estimators: list[Any]) -> None:
+    """Give a component with a handful of values in a column the shapes of all the classes there."""
+    first = estimators[0]
+    family, cells, dtype = first.family, first.mixture_.cells, first.weights_.dtype
+
+    def counted_in_rows(estimator: Any) -> PyTree:
+        weights = estimator._training.per_row.get("sample_weight")
+        like = np.empty(0 if weights is None else len(weights), dtype)
+        unit = weigh(weights, like, estimator.weight_kind).unit
+        return estimator.mixture_.params, estimator._running.scaled(1 / unit).sums
+
+    params, sums = jax.tree.map(
+        lambda *parts: np.concatenate(parts), *map(counted_in_rows, estimators)
+    )
+    with jax.enable_x64(dtype == np.float64):
+        pooled = np.array(jax.jit(type(family).pool)(family, params, sums, cells, Prior()))
+        starts = np.cumsum([estimator.n_components_ for estimator in estimators])[:-1]
+        for estimator, shapes in zip(estimators, np.split(pooled, starts), strict=True):
+            estimator._keep(estimator.mixture_.replace(params=shapes))
 
 
 def _lacks_shape_prior(estimator: Any) -> bool:

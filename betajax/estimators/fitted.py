@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from betajax import marginals
 from betajax.estimators.summary import Summary, summarise
+from betajax.estimators.training import Training
 from betajax.families.base import Family
 from betajax.mixture import Mixture, sample
 from betajax.options import as_column, check_count
@@ -31,7 +32,7 @@ class FittedMixture(DensityMixin, BaseEstimator):
     mixture_: Mixture
     weights_: np.ndarray
     random_state: Any
-    shape_prior: tuple[float, float] | None
+    _training: Training
 
     def _key(self) -> jax.Array:
         return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
@@ -40,97 +41,110 @@ class FittedMixture(DensityMixin, BaseEstimator):
         """Arrange a validated table as the family's rows."""
         return table
 
+    def _table(self, X: Any, reset: bool, dtype: Any) -> Any:
+        """Check the form of `X`. A subclass may take keywords that say how it is laid out."""
+        table = read_table(self, X, reset=reset, dtype=dtype, allow_nd=self.family.row_rank > 1)
+        # A memory map stays one, so that it is read piece by piece.
+        return X if isinstance(X, np.memmap) and X.dtype == table.dtype else table
+
+    def _column_names(self) -> list[str] | None:
+        """Return a name for each of the mixture's columns, if the table had names."""
+        names = getattr(self, "feature_names_in_", None)
+        return None if names is None else list(names)
+
     @contextlib.contextmanager
-    def _reading(self, X: ArrayLike, *, reset: bool = False, dtype: Any = None) -> Iterator[Any]:
+    def _reading(
+        self, X: ArrayLike, layout: dict[str, Any], *, reset: bool = False, dtype: Any = None
+    ) -> Iterator[Any]:
         """Yield `X` as an array. Inside, JAX computes in its dtype and errors name its columns."""
         if not reset:
             check_is_fitted(self)
-        table = read_table(self, X, reset=reset, dtype=dtype, allow_nd=self.family.row_rank > 1)
+        table = self._table(X, reset, dtype, **layout)
         try:
             with jax.enable_x64(table.dtype == np.float64):
-                # A memory map stays one, so that it is read piece by piece.
-                yield self._rows(
-                    X if isinstance(X, np.memmap) and X.dtype == table.dtype else table
-                )
+                yield self._rows(table)
         except InvalidValueError as error:
-            names = getattr(self, "feature_names_in_", None)
-            raise error.named(None if names is None else names[:: self.family.row_rank]) from None
+            raise error.named(self._column_names()) from None
 
-    def _predict(self, X: ArrayLike, answer: str) -> np.ndarray:
-        with self._reading(X) as x:
+    def _predict(self, X: ArrayLike, answer: str, layout: dict[str, Any]) -> np.ndarray:
+        with self._reading(X, layout) as x:
             return predict(self.mixture_, x, answer)
 
-    def predict(self, X: ArrayLike) -> np.ndarray:
+    def predict(self, X: ArrayLike, **layout: Any) -> np.ndarray:
         """Return the likeliest component of each row, (N,)."""
-        return self._predict(X, "labels").astype(np.intp, copy=False)
+        return self._predict(X, "labels", layout).astype(np.intp, copy=False)
 
-    def predict_proba(self, X: ArrayLike) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike, **layout: Any) -> np.ndarray:
         """Return the posterior probability of each component for each row, (N, K)."""
-        return self._predict(X, "responsibilities")
+        return self._predict(X, "responsibilities", layout)
 
-    def score_samples(self, X: ArrayLike) -> np.ndarray:
+    def score_samples(self, X: ArrayLike, **layout: Any) -> np.ndarray:
         """Return the log-density of each row, (N,)."""
-        return self._predict(X, "log_prob")
+        return self._predict(X, "log_prob", layout)
 
-    def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
+    def score(
+        self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None, **layout: Any
+    ) -> float:
         """Return the mean log-density of the rows."""
-        with self._reading(X) as x:
-            weights = as_weights(sample_weight, x, need_some=True)
+        with self._reading(X, layout) as x:
+            weights = as_weights(sample_weight, x, need_some=True, exact=True)
             if weights is not None:
                 x, weights = x[weights > 0], weights[weights > 0]
             scores = predict(self.mixture_, x, "log_prob")
         return float(np.average(scores.astype(float), weights=weights))
 
-    def criteria(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> Criteria:
-        """Return all the criteria on `X`, as floats. Lower is better."""
-        with self._reading(X) as x:
-            scores = criteria(
-                self.mixture_, x, sample_weight=sample_weight, shape_prior=self.shape_prior
-            )
+    def criteria(
+        self, X: ArrayLike, sample_weight: ArrayLike | None = None, **layout: Any
+    ) -> Criteria:
+        """Return all the criteria on `X`, as floats. Lower is better.
+
+        On the training rows they use the weights, labels and row priors of the fit.
+        """
+        with self._reading(X, layout) as x:
+            scores = criteria(self.mixture_, x, **self._training.options_for(x, sample_weight))
         return jax.tree.map(float, scores)
 
-    def bic(self, X: ArrayLike) -> float:
-        """Return the Bayesian information criterion on `X`."""
-        return float(self.criteria(X).bic)
+    def bic(self, X: ArrayLike, sample_weight: ArrayLike | None = None, **layout: Any) -> float:
+        """Return the Bayesian information criterion on `X`. See `criteria`."""
+        return float(self.criteria(X, sample_weight, **layout).bic)
 
-    def aic(self, X: ArrayLike) -> float:
-        """Return Akaike's information criterion on `X`."""
-        return float(self.criteria(X).aic)
+    def aic(self, X: ArrayLike, sample_weight: ArrayLike | None = None, **layout: Any) -> float:
+        """Return Akaike's information criterion on `X`. See `criteria`."""
+        return float(self.criteria(X, sample_weight, **layout).aic)
 
-    def mml(self, X: ArrayLike) -> float:
-        """Return the message length of `X`, in nats."""
-        return float(self.criteria(X).mml)
+    def mml(self, X: ArrayLike, sample_weight: ArrayLike | None = None, **layout: Any) -> float:
+        """Return the message length of `X`, in nats. See `criteria`."""
+        return float(self.criteria(X, sample_weight, **layout).mml)
 
-    def icl(self, X: ArrayLike) -> float:
-        """Return the integrated completed likelihood criterion on `X`."""
-        return float(self.criteria(X).icl)
+    def icl(self, X: ArrayLike, sample_weight: ArrayLike | None = None, **layout: Any) -> float:
+        """Return the integrated completed likelihood criterion on `X`. See `criteria`."""
+        return float(self.criteria(X, sample_weight, **layout).icl)
 
     def standard_errors(
-        self, X: ArrayLike, sample_weight: ArrayLike | None = None
+        self, X: ArrayLike, sample_weight: ArrayLike | None = None, **layout: Any
     ) -> StandardErrors:
-        """Return standard errors, given the training data. See `betajax.standard_errors`."""
-        with self._reading(X) as x:
-            return to_numpy(
-                standard_errors(self.mixture_, x, sample_weight=sample_weight, **self._priors())
-            )
+        """Return standard errors, given the training rows. See `betajax.standard_errors`."""
+        with self._reading(X, layout) as x:
+            options = self._training.options_for(x, sample_weight, same_rows=True)
+            return to_numpy(standard_errors(self.mixture_, x, **options))
 
     def summary(
-        self, X: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+        self, X: ArrayLike | None = None, sample_weight: ArrayLike | None = None, **layout: Any
     ) -> Summary:
         """Return a readable table of the fit.
 
-        The estimator keeps no data, so pass the training rows to get the criteria too, and the
+        The estimator does not keep `X`, so pass the training rows to get the criteria too, and the
         standard errors if the model has at most 200 parameters.
         """
         check_is_fitted(self)
         if X is None:
-            return summarise(self, None, None)
+            return summarise(self, self._column_names(), None, None)
+        with self._reading(X, layout) as x:
+            self._training.options_for(x, sample_weight, same_rows=True)
         small = count_coordinates(self.mixture_) <= _SUMMARY_PARAMETERS
-        errors = self.standard_errors(X, sample_weight) if small else None
-        return summarise(self, self.criteria(X, sample_weight), errors)
-
-    def _priors(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("weight_concentration_prior", "shape_prior")}
+        errors = self.standard_errors(X, sample_weight, **layout) if small else None
+        scores = self.criteria(X, sample_weight, **layout)
+        return summarise(self, self._column_names(), scores, errors)
 
     def _ask(self, question: Any, *args: Any, **options: Any) -> Any:
         """Call a function of the fitted mixture, in the mixture's dtype."""
@@ -174,8 +188,7 @@ class FittedMixture(DensityMixin, BaseEstimator):
     def thresholds(self, *, column: int | str | None = None) -> np.ndarray:
         """Return the cut points in a column, by position or name. See `betajax.thresholds`."""
         if isinstance(column, str):
-            names = getattr(self, "feature_names_in_", [])
-            column = as_column(column, list(names[:: self.family.row_rank]))
+            column = as_column(column, self._column_names() or [])
         return self._ask(marginals.thresholds, column=column)
 
 

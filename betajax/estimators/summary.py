@@ -20,7 +20,9 @@ class Summary(str):
         return str(self)
 
 
-def summarise(model: Any, criteria: Criteria | None, errors: StandardErrors | None) -> Summary:
+def summarise(
+    model: Any, names: list[str] | None, criteria: Criteria | None, errors: StandardErrors | None
+) -> Summary:
     """Lay out the status, the criteria, and each component's weight, means and shapes."""
     lines = [
         f"{type(model).__name__} with {model.n_components_} component(s): {model.status_.name} "
@@ -35,8 +37,7 @@ def summarise(model: Any, criteria: Criteria | None, errors: StandardErrors | No
         )
 
     d = model.means_.shape[1]
-    names = getattr(model, "feature_names_in_", [f"x{i}" for i in range(model.n_features_in_)])
-    names = list(names[:: len(names) // d])
+    names = names or [f"x{j}" for j in range(d)]
     # Shapes beyond the columns' own belong to the component as a whole.
     names += ["(shared)"] * (model.shapes_.shape[1] - d)
     shape_errors = None if errors is None else jax.tree.leaves(errors.params)[0]
@@ -57,4 +58,9 @@ def summarise(model: Any, criteria: Criteria | None, errors: StandardErrors | No
 
 
 def _number(values: np.ndarray, errors: Any, index: Any) -> str:
-    return f"{values[index]:.4g}" + ("" if errors is None else f" ± {errors[index]:.2g}")
+    text = f"{values[index]:.4g}"
+    if errors is None:
+        return text
+    if not np.isfinite(errors[index]):
+        return f"{text} (not identified)"
+    return f"{text} ± {errors[index]:.2g}" if errors[index] > 0 else f"{text} (held)"

@@ -1,14 +1,18 @@
 """What the rest of the package asks of a family."""
 
 import abc
+import copy
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Hashable
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding, Traits
+from betajax.simplex import dot
 from betajax.tracing import AnyArray, PyTree
 
 
@@ -35,7 +39,7 @@ class Prior(NamedTuple):
     rate: AnyArray = 0.0
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Family(abc.ABC):
     """A kind of component distribution: a small, frozen, hashable value.
 
@@ -65,6 +69,27 @@ class Family(abc.ABC):
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_static(cls)
+
+    # Equal families share compiled programs, so equality covers every attribute.
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and _settings(self) == _settings(other)
+
+    def __hash__(self) -> int:
+        return hash((type(self), _settings(self)))
+
+    def snapshot(self) -> Self:
+        """Return a copy that later changes to this instance or to its arrays do not reach."""
+        if not vars(self):
+            return self
+        twin = copy.copy(self)
+        vars(twin).update(
+            jax.tree.map(lambda v: v.copy() if isinstance(v, np.ndarray) else v, vars(self))
+        )
+        return twin
+
+    def check(self, dtype: Any) -> None:  # noqa: B027
+        """Raise `ValueError` if the family's own settings cannot lead to a fit."""
 
     # Data
 
@@ -154,7 +179,10 @@ class Family(abc.ABC):
         return False
 
     def position(self, features: PyTree, encoding: Encoding) -> Array:
-        """Return each row's place in [0, 1], (B,), if the family `lies_on_a_line`."""
+        """Return each row's place in [0, 1], (B,), if the family `lies_on_a_line`.
+
+        Places below 0.015 and above 0.985 are kept for edges and missing values.
+        """
         raise NotImplementedError
 
     @abc.abstractmethod
@@ -179,6 +207,16 @@ class Family(abc.ABC):
             lambda leaf: jnp.ones(leaf.shape, bool), jax.vmap(self.unconstrain)(params)
         )
 
+    def borrowed(self, params: PyTree, sums: PyTree) -> PyTree:
+        """Tell which unconstrained coordinates have too few values to be fitted on their own."""
+        return jax.tree.map(
+            lambda leaf: jnp.zeros(leaf.shape, bool), jax.vmap(self.unconstrain)(params)
+        )
+
+    def pool(self, params: PyTree, sums: PyTree, cells: Cells, prior: Prior) -> PyTree:
+        """Give the `borrowed` parameters the values that all components show together."""
+        return params
+
     def sort_keys(self, params: PyTree) -> Array:
         """Return what the components are ordered by, (K, d)."""
         return self.means(params)
@@ -197,15 +235,22 @@ class Family(abc.ABC):
     def n_parameters(self, params: PyTree, cells: Cells) -> AnyArray:
         """Return the number of free parameters of one component."""
 
-    def curvature(self, params: PyTree, features: PyTree, members: Array) -> PyTree:
-        """Return whatever `parameter_costs` needs from a block. Blocks add up."""
+    def curvature(
+        self, params: PyTree, features: PyTree, members: Array, encoding: Encoding
+    ) -> PyTree:
+        """Return whatever `n_identified` and `parameter_costs` need from a block. Blocks add up."""
         return ()
+
+    def n_identified(self, params: PyTree, curvature: PyTree, cells: Cells) -> AnyArray:
+        """Return how many parameters of each component the data can determine, (K,) or ()."""
+        return self.n_parameters(params, cells)
 
     def parameter_costs(
         self, params: PyTree, counts: Array, curvature: PyTree, cells: Cells, prior: Prior
     ) -> tuple[Array, Array]:
         """Return what each component's parameters add to the message length and to Laplace's."""
-        cost = self.n_parameters(params, cells) * jnp.log1p(counts / 12) / 2
+        n_free = jnp.asarray(self.n_identified(params, curvature, cells), counts.dtype)
+        cost = n_free * jnp.log1p(counts / 12) / 2
         return cost, cost
 
     # Questions
@@ -240,6 +285,25 @@ class Family(abc.ABC):
         return self.sample(key, jax.tree.map(lambda leaf: leaf[labels], params), total_count)
 
 
+def _settings(family: object) -> Hashable:
+    """Return a family's attributes as one value, with arrays by their contents."""
+    if not vars(family):
+        return ()
+    leaves, structure = jax.tree.flatten(vars(family))
+    return structure, tuple(map(_hashable, leaves))
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray | Array):
+        return value.shape, value.dtype, np.asarray(value).tobytes()
+    if not isinstance(value, Hashable):
+        raise TypeError(
+            "A family's attributes must be arrays or hashable values, or lists or dicts of them; "
+            f"got {type(value).__name__}."
+        )
+    return value
+
+
 def flatten_components(tree: PyTree) -> Array:
     """Join the leaves into one matrix, keeping their first axis."""
     return jnp.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)])
@@ -248,6 +312,6 @@ def flatten_components(tree: PyTree) -> Array:
 def standardise(points: Array, weights: Array, seen: Array | None = None) -> Array:
     """Give each coordinate of `points`, (D, B), mean 0 and variance 1. Unseen entries get 0."""
     seen = jnp.ones_like(points) if seen is None else seen
-    n = jnp.maximum(seen @ weights, jnp.finfo(points.dtype).tiny)[:, None]
-    centred = seen * (points - (seen * points) @ weights[:, None] / n)
-    return centred * jax.lax.rsqrt(centred**2 @ weights[:, None] / n + 1e-14)
+    n = jnp.maximum(dot(seen, weights), jnp.finfo(points.dtype).tiny)[:, None]
+    centred = seen * (points - dot(seen * points, weights[:, None]) / n)
+    return centred * jax.lax.rsqrt(dot(centred**2, weights[:, None]) / n + 1e-14)

@@ -22,13 +22,15 @@ from betajax.cells import (
     half_widths,
     measure_cells,
     scaling_error,
+    surprise,
 )
 from betajax.families.base import Family, Prior, Rule, standardise
-from betajax.families.grouped import GroupedFamily
+from betajax.families.grouped import Curvature, GroupedFamily
 from betajax.families.shapes import Information, information, is_collapsed, solve_shapes
+from betajax.simplex import dot
 from betajax.special import betaln, log_betainc
 from betajax.special.gamma import log_normaliser
-from betajax.tracing import AnyArray, PyTree, is_traced, may_hold
+from betajax.tracing import AnyArray, is_traced, may_hold, where_leading
 
 _log_normaliser = jax.jit(log_normaliser)  # An EM step needs it three times, and traces it once.
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(8)
@@ -83,7 +85,7 @@ class ContinuousFamily(GroupedFamily):
     def log_volume(self, cells: Cells, observed: Array | None) -> Array:
         """Return the log Jacobian of the map from the unit scale to the user's."""
         log_spans = jnp.where(cells.varies, jnp.log(cells.span), 0)
-        return log_spans.sum() if observed is None else log_spans @ observed
+        return log_spans.sum() if observed is None else dot(log_spans, observed)
 
     def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
         """Refuse values outside the bounds, and NaN."""
@@ -140,11 +142,13 @@ class ContinuousFamily(GroupedFamily):
         logs = self.logs(x.T, encoding)
         rows = [logs.parts.reshape(-1, len(x))]
         observed = logs.observed if traits.gaps else None
+        observed = None if observed is None else observed.astype(x.dtype)
         if traits.edges:
             rows.append(logs.edges.astype(x.dtype))
         if observed is not None:
-            rows.append(observed.astype(x.dtype))
-        return jnp.concatenate(rows), logs.offset - self.log_volume(cells, observed)
+            rows.append(observed)
+        offset = logs.offset - self.log_volume(cells, observed)
+        return jnp.concatenate(rows), offset - surprise(x.T, cells) if traits.constants else offset
 
     def _split(
         self, features: Array, encoding: Encoding
@@ -171,7 +175,7 @@ class ContinuousFamily(GroupedFamily):
             pairs, widths = self.edge_cells(natural.parts, encoding.cells)
             a, b = jnp.moveaxis(jnp.where(pairs > 0, pairs, 1), -1, 0)
             # Its gradient is the expected logarithm of a censored value, which EM needs.
-            columns.append(log_betainc(a, b, widths) + betaln(a, b) - jnp.log(widths))
+            columns.append(log_betainc(a, b, widths[None]) + betaln(a, b) - jnp.log(widths)[None])
         if encoding.traits.gaps:
             return jnp.hstack([*columns, natural.groups]), jnp.zeros_like(natural.groups[:, 0])
         return jnp.hstack(columns), natural.groups.sum(axis=1)
@@ -187,7 +191,7 @@ class ContinuousFamily(GroupedFamily):
         """Return the weighted sums of the features, (K, F), and of the rows, (K,)."""
         # For one column and a few components, XLA's matrix product is mostly overhead.
         if len(features) == 2 and 1 < len(members) <= 4 and features.dtype == jnp.float64:
-            return (members[:, None] * features).sum(axis=-1), members.sum(axis=1)
+            return (members[:, None] * features[None]).sum(axis=-1), members.sum(axis=1)
         return super().pull_back(coefficients, features, members)
 
     def free_to_vary(self, columns: Array) -> Array | bool:
@@ -202,8 +206,10 @@ class ContinuousFamily(GroupedFamily):
         """
         inside = classify(x.T, encoding)[2] & self.free_to_vary(x.T)
         columns = jnp.where(inside, x.T, FILLER)
-        halves = inside * half_widths(columns, encoding.cells.step)
-        nodes, node_weights = (v.astype(x.dtype)[:, None] for v in (_NODES, _NODE_WEIGHTS / 2))
+        halves = jnp.where(inside, half_widths(columns, encoding.cells.step), 0)
+        nodes, node_weights = (
+            v.astype(x.dtype)[None, :, None] for v in (_NODES, _NODE_WEIGHTS / 2)
+        )
 
         def add_column(total: Array, column: tuple[Array, Array, Array]) -> tuple[Array, None]:
             values, half, shapes = column
@@ -213,14 +219,27 @@ class ContinuousFamily(GroupedFamily):
             return total + jax.nn.logsumexp(ratios + jnp.log(node_weights), axis=1), None
 
         zeros = jnp.zeros((len(params), len(x)), x.dtype)
-        return jax.lax.scan(
-            add_column, zeros, (columns, halves, self.marginal_shapes(params).swapaxes(0, 1))
-        )[0]
+        margins = self.marginal_shapes(params).swapaxes(0, 1)
+        by_column = columns[:, None, None], halves[:, None, None], margins
+        return jax.lax.scan(add_column, zeros, by_column)[0]
 
     def maximise(self, params: Array, sums: Natural, cells: Cells, prior: Prior) -> Array:
-        """Solve for the shapes of every component and group."""
-        # A group without rows keeps its shapes.
-        has_rows = sums.groups > np.finfo(params.dtype).tiny ** 0.25
+        """Solve for the shapes of each group that has rows enough. The others keep theirs."""
+        return self._solve(params, sums, self.own_groups(sums.groups), cells, prior)
+
+    def rows_behind(self, sums: Natural) -> Array:
+        """Return the rows that have a value in each group, (K, G)."""
+        return sums.groups
+
+    def pool(self, params: Array, sums: Natural, cells: Cells, prior: Prior) -> Array:
+        """Give the groups that are not fitted the shapes of their whole column."""
+        pooled = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf.sum(axis=0), leaf.shape), sums)
+        return self._solve(params, pooled, ~self.own_groups(sums.groups), cells, prior)
+
+    def _solve(
+        self, params: Array, sums: Natural, wanted: Array, cells: Cells, prior: Prior
+    ) -> Array:
+        has_rows = wanted & (sums.groups > float(np.finfo(params.dtype).tiny) ** 0.25)
         n = jnp.where(has_rows, sums.groups, 1)
         shapes = jnp.where(has_rows[..., None], self.used_shapes(params, cells), 0)
         solve = jax.vmap(jax.vmap(solve_shapes))
@@ -230,12 +249,12 @@ class ContinuousFamily(GroupedFamily):
     def start(self, features: Array, members: Array, weights: Array, encoding: Encoding) -> Array:
         """Match the means and the variances of u."""
         parts, edges, observed = self._split(features, encoding)
-        shares = self.shares(parts, edges) * self.parts_in_use(encoding.cells)[..., None]
+        shares = where_leading(self.parts_in_use(encoding.cells), self.shares(parts, edges), 0)
         sets = jnp.vstack([members, weights])
         if observed is None:
             counts = sets.sum(axis=1, keepdims=True)
         else:
-            counts, shares = sets @ observed.T, shares * observed[:, None]
+            counts, shares = dot(sets, observed.T), shares * observed[:, None]
         squares = shares**2
         if encoding.traits.ties:
             # A cell's mean logarithms fall short of a composition in proportion to its variance.
@@ -243,14 +262,17 @@ class ContinuousFamily(GroupedFamily):
             squares += 2 * shortfall * shares * (1 - shares) / (shares.shape[1] - 1)
         powers = jnp.stack([shares, squares])
         first, second = jnp.einsum("kb,mgpb->mkgp", sets, powers, precision="highest")
-        return self.match_moments(counts, first, second)
+        moments = counts, first, second
+        if observed is not None:
+            moments = self.borrow_moments(*moments)
+        return self.match_moments(*moments)
 
     def embed(self, features: Array, weights: Array, encoding: Encoding) -> Array:
         """Return standardised square roots of u, whose spread hardly depends on their mean."""
         parts, edges, observed = self._split(features, encoding)
         # In a bin, the mean of an edge indicator can round to just above 1.
         roots = jnp.sqrt(jnp.maximum(self.shares(parts, edges), 0))
-        roots *= self.parts_in_use(encoding.cells)[..., None]
+        roots = where_leading(self.parts_in_use(encoding.cells), roots, 0)
         points = roots[:, 0] - roots[:, 1] if self.paired else roots[0]
         return standardise(points, weights, observed)
 
@@ -272,11 +294,20 @@ class ContinuousFamily(GroupedFamily):
         all_constant = (self.parts_in_use(cells).sum(axis=1) < 2).all()
         return is_collapsed(self.used_shapes(params, cells)).any(axis=1) | all_constant
 
-    def information(
-        self, shapes: Array, counts: Array, curvature: PyTree, ridge: Array
-    ) -> Information:
-        """Return the Fisher information of `counts` rows."""
-        n = counts[:, None]
+    def curvature(
+        self, params: Array, features: Array, members: Array, encoding: Encoding
+    ) -> Curvature:
+        """Count the rows behind each group. A column of zeros and ones shows only its mean."""
+        parts, edges, observed = self._split(features, encoding)
+        observed = jnp.ones_like(parts[:, 0]) if observed is None else observed
+        inner = observed
+        if edges is not None and self.paired:
+            inner = observed - edges.reshape(parts.shape).sum(axis=1)
+        return Curvature(dot(members, observed.T), dot(members, inner.T))
+
+    def information(self, shapes: Array, curvature: Curvature, ridge: Array) -> Information:
+        """Return the Fisher information of the observed rows."""
+        n = curvature.observed
         scaled = jnp.pad(ridge * shapes**2 / n[..., None], ((0, 0), (0, 0), (0, 1)))
         variances, total_variance, slack = information(shapes, scaled)
         return Information(variances / n[..., None], total_variance / n, slack / n)

@@ -146,7 +146,7 @@ class CopulaBeta(Family):
         margins, offset = _MARGINS.features(x, encoding)
         _, edges, inside = classify(x.T, encoding)
         values = jnp.where(inside, x.T, FILLER)
-        sides = edges[:, 1].astype(x.dtype) - edges[:, 0] if encoding.traits.edges else None
+        sides = jnp.diff(edges.astype(x.dtype), axis=1)[:, 0] if encoding.traits.edges else None
         places = score_tables.locate(values, inside, encoding)
         return _Features(margins, values, places, sides), offset
 
@@ -189,8 +189,8 @@ class CopulaBeta(Family):
             table,
             # A censored value gives back its margin's normaliser, and is spread over its cell.
             gaussian_copula.Edges(
-                jnp.where(lower, 1, -1) * at_ends,
-                -margins.groups[..., None] - jnp.log(widths),
+                jnp.where(lower, at_ends, -at_ends),
+                -margins.groups[..., None] - jnp.log(widths)[None],
             ),
         )
 
@@ -229,7 +229,7 @@ class CopulaBeta(Family):
         """Take one step of Fisher scoring for each component."""
 
         def objective(params: CopulaParams) -> Array:
-            terms = jax.tree.map(jnp.vdot, sums, self.natural(params, cells))
+            terms = jax.tree.map(lambda s, t: (s * t).sum(), sums, self.natural(params, cells))
             return sum(jax.tree.leaves(terms), self.log_prior(params, cells, prior).sum())
 
         def improve(params: CopulaParams, slopes: CopulaParams, count: Array) -> CopulaParams:
@@ -255,11 +255,11 @@ class CopulaBeta(Family):
         self, features: _Features, members: Array, weights: Array, encoding: Encoding
     ) -> CopulaParams:
         """Match the margins' moments, and take the correlation from the embedding."""
-        points = self.embed(features, weights, encoding)
+        points = self.embed(features, weights, encoding)[None]
         counts = members.sum(axis=1)[:, None, None]
         shares = members[:, None] / (counts + np.finfo(members.dtype).eps)
         centred = points - (shares * points).sum(axis=2, keepdims=True)
-        identity = jnp.eye(len(points), dtype=points.dtype)
+        identity = jnp.eye(points.shape[1], dtype=points.dtype)[None]
         scatter = jnp.matmul(shares * centred, centred.mT, precision="highest") + 1e-6 * identity
         pull = self._prior_rows(encoding.cells) + 1 + 1e-3 * counts
         correlation = counts * gaussian_copula.as_correlation(scatter) + pull * identity
@@ -317,6 +317,16 @@ class CopulaBeta(Family):
         """Return the number of shapes and correlations in use in one component."""
         return _MARGINS.n_parameters(params.shapes, cells) + _count_pairs(cells)
 
+    def curvature(
+        self, params: CopulaParams, features: _Features, members: Array, encoding: Encoding
+    ) -> PyTree:
+        """Return what the margins need."""
+        return _MARGINS.curvature(params.shapes, features.margins, members, encoding)
+
+    def n_identified(self, params: CopulaParams, curvature: PyTree, cells: Cells) -> Array:
+        """Return the number of shapes that the data can determine, and of correlations, (K,)."""
+        return _MARGINS.n_identified(params.shapes, curvature, cells) + _count_pairs(cells)
+
     def parameter_costs(
         self, params: CopulaParams, counts: Array, curvature: PyTree, cells: Cells, prior: Prior
     ) -> tuple[Array, Array]:
@@ -365,7 +375,8 @@ class CopulaBeta(Family):
 def _in_use(correlation: Array, cells: Cells) -> Array:
     """Make the constant columns independent of the others."""
     identity = np.eye(correlation.shape[-1], dtype=correlation.dtype)
-    return jnp.where(cells.varies & cells.varies[:, None] & (identity == 0), correlation, identity)
+    pairs = cells.varies[None] & cells.varies[:, None] & (identity == 0)
+    return jnp.where(pairs, correlation, identity)
 
 
 def _dependence(params: CopulaParams, cells: Cells) -> gaussian_copula.Dependence:
@@ -407,5 +418,5 @@ def _tabulate_levels(
     scores, variances = score_tables.interpolate(table, places)
     assert variances is not None
     logs = _MARGINS.logs(x, Encoding(encoding.cells, Traits(edges=True, ties=True))).parts
-    terms = (shapes[..., None] * logs).sum(axis=2) - _blur_losses(dependence, variances)
+    terms = (shapes[..., None] * logs[None]).sum(axis=2) - _blur_losses(dependence, variances)
     return score_tables.tabulate_levels(scores, terms)

@@ -8,16 +8,16 @@ import numpy as np
 from jax import Array
 
 from betajax.blocks import SparseRows, padded_size
-from betajax.cells import Cells, Encoding
+from betajax.cells import Cells, Encoding, Traits
 from betajax.families.base import Family, Prior, Rule
 from betajax.families.beta import Beta
 from betajax.families.dirichlet import Dirichlet
 from betajax.families.draws import dirichlet, multinomial
-from betajax.families.grouped import GroupedFamily, log_determinant
+from betajax.families.grouped import Curvature, GroupedFamily, log_determinant
 from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE, Information
-from betajax.simplex import is_count
+from betajax.simplex import dot, is_count
 from betajax.special.gamma import log_ways
-from betajax.tracing import AnyArray, is_traced
+from betajax.tracing import AnyArray, is_traced, may_hold
 
 MAX_COUNT = 1e12
 
@@ -51,10 +51,14 @@ class Table(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """One value for each shape, (K, G, P), and one for each group's concentration, (K, G)."""
+    """One value for each shape, (K, G, P), and one for each group's concentration, (K, G).
+
+    `rows`, (K, G), is a term of 0 in each row that has trials, so its statistic counts those rows.
+    """
 
     parts: Array
     groups: Array
+    rows: Array
 
 
 def _sum_by_row(entries: Array, sparse: SparseRows) -> Array:
@@ -97,24 +101,44 @@ class CountFamily(GroupedFamily):
     def natural(self, params: Array, cells: Cells) -> Terms:
         """Return log a and −A."""
         shapes = self.groups(params)
-        return Terms(jnp.log(shapes), -shapes.sum(axis=-1))
+        return Terms(jnp.log(shapes), -shapes.sum(axis=-1), jnp.zeros_like(shapes[..., 0]))
 
     def coefficients(self, natural: Terms, encoding: Encoding) -> Terms:
         """Return a and A."""
-        return Terms(jnp.exp(natural.parts), -natural.groups)
+        return Terms(jnp.exp(natural.parts), -natural.groups, natural.rows)
 
     def log_densities(self, coefficients: Terms, features: Table) -> Array:
         """Return the log-probabilities, (K, B)."""
         over_totals = log_ways(coefficients.groups[..., None], features.totals).sum(axis=1)
-        return features.sum_over_counts(coefficients.parts) - over_totals
+        with_trials = dot(coefficients.rows, jnp.sign(features.totals))
+        return features.sum_over_counts(coefficients.parts) - over_totals + with_trials
+
+    def rows_behind(self, sums: Terms) -> Array:
+        """Return the rows that have trials in each group, (K, G)."""
+        return sums.rows
 
     def maximise(self, params: Array, sums: Terms, cells: Cells, prior: Prior) -> Array:
         """Maximise Σ (`sums.parts` + shape)·log a − (`sums.groups` + rate)·A."""
         rate = sums.groups[..., None] + prior.rate
         has_rows = rate > np.finfo(params.dtype).tiny ** 0.75
+        has_rows &= self.own_groups(sums.rows)[..., None]
         shapes = (sums.parts + prior.shape) / jnp.where(has_rows, rate, 1)
         shapes = jnp.where(has_rows, jnp.clip(shapes, MIN_SHAPE, MAX_SHAPE), self.groups(params))
         return self.ungroup(shapes)
+
+    def pool(self, params: Array, sums: Terms, cells: Cells, prior: Prior) -> Array:
+        """Give the groups that are not fitted the mean and the variance of their whole column."""
+        shapes, own = self.groups(params), self.own_groups(sums.rows)[..., None]
+        rows = jnp.where(own | ~own.any(axis=0, keepdims=True), sums.rows[..., None], 0)
+        shares = (rows + 1e-30) / (rows + 1e-30).sum(axis=0, keepdims=True)
+        total = shapes.sum(axis=-1, keepdims=True)
+        means = shapes / total
+        mean = (shares * means).sum(axis=0, keepdims=True)
+        spreads = means * (1 - means) / (total + 1) + (means - mean) ** 2
+        variance = (shares * spreads).sum(axis=(0, 2), keepdims=True) + 1e-30
+        concentration = (mean * (1 - mean)).sum(axis=2, keepdims=True) / variance - 1
+        pooled = jnp.clip(mean * concentration, MIN_SHAPE, MAX_SHAPE)
+        return self.ungroup(jnp.where(own, shapes, pooled))
 
     def hasten(self, params: Array, updated: Array, sums: Terms, counts: Array) -> Array:
         """Stretch the change in each concentration.
@@ -132,13 +156,16 @@ class CountFamily(GroupedFamily):
     def start(self, features: Table, members: Array, weights: Array, encoding: Encoding) -> Array:
         """Match the means and the variances of the shares."""
         sets = jnp.vstack([members, weights])
-        counts = sets @ (features.totals > 0).T.astype(sets.dtype)
-        first, second = (
-            (features.shares(power) @ sets.T).T.reshape(*counts.shape, -1) for power in (1, 2)
-        )
+        counts = dot(sets, (features.totals > 0).T.astype(sets.dtype))
+        with jax.default_matmul_precision("highest"):  # `dot` takes no sparse table.
+            first, second = (
+                (features.shares(power) @ sets.T).T.reshape(*counts.shape, -1) for power in (1, 2)
+            )
+        if self.paired:
+            counts, first, second = self.borrow_moments(counts, first, second)
         shapes = self.groups(self.match_moments(counts, first, second))
         # A class that a set has not seen yet must stay possible, or EM could never move its rows.
-        overall = first[-1] / jnp.maximum(counts[-1], 1)[:, None]
+        overall = first[-1:] / jnp.maximum(counts[-1:], 1)[..., None]
         floor = overall * (shapes.sum(axis=-1) / (1 + counts[:-1]))[..., None]
         return self.ungroup(jnp.maximum(shapes, floor))
 
@@ -146,40 +173,47 @@ class CountFamily(GroupedFamily):
         """Return the square roots of the shares, in which distances are Hellinger's."""
         return features.shares(0.5)
 
-    def curvature(self, params: Array, features: Table, members: Array) -> Terms:
-        """Return the log-likelihood's second derivatives in each a and in each A, taken apart."""
+    def curvature(
+        self, params: Array, features: Table, members: Array, encoding: Encoding
+    ) -> Curvature:
+        """Count the rows, and take the second derivatives in each a and in each A, apart."""
         shapes = self.groups(params)
-        terms = Terms(shapes, shapes.sum(axis=-1))
+        terms = Terms(shapes, shapes.sum(axis=-1), jnp.zeros_like(shapes[..., 0]))
         gradient = jax.grad(lambda terms: (members * self.log_densities(terms, features)).sum())
-        return jax.jvp(gradient, (terms,), (jax.tree.map(jnp.ones_like, terms),))[1]
+        observed, dispersed = (
+            dot(members, (features.totals > least).T.astype(members.dtype)) for least in (0, 1)
+        )
+        second = jax.jvp(gradient, (terms,), (jax.tree.map(jnp.ones_like, terms),))[1]
+        return Curvature(observed, dispersed, second)
 
-    def information(
-        self, shapes: Array, counts: Array, curvature: Terms, ridge: Array
-    ) -> Information:
+    def parts_shown(self, curvature: Curvature, cells: Cells) -> Array:
+        """Leave out classes that were never counted, and a class that takes all the counts."""
+        counted = (curvature.terms.parts != 0).any(axis=0)
+        return counted & (counted.sum(axis=-1, keepdims=True) > 1)
+
+    def information(self, shapes: Array, curvature: Curvature, ridge: Array) -> Information:
         """Return the observed information."""
         info = np.finfo(shapes.dtype)
-        variances = 1 / (jnp.maximum(-curvature.parts, 0) + ridge)
+        diagonal = jnp.maximum(-curvature.terms.parts, 0) + ridge
+        variances = jnp.where(shapes > 0, 1 / diagonal, 0)
         total = jnp.minimum(
-            1 / jnp.maximum(curvature.groups, info.tiny), variances.sum(-1) / info.eps
+            1 / jnp.maximum(curvature.terms.groups, info.tiny), variances.sum(-1) / info.eps
         )
         # Away from a maximum the information need not be positive; the ridge's share of it is.
         least = (variances**2 * ridge).sum(axis=-1) / 2
         return Information(variances, total, jnp.maximum(total - variances.sum(axis=-1), least))
 
-    def statement_cost(
-        self, shapes: Array, counts: Array, curvature: Terms, log_lattice: Array
-    ) -> Array:
+    def statement_cost(self, shapes: Array, curvature: Curvature, log_lattice: Array) -> Array:
         """Return ½·log |I + F/λ| with λ^P = h²·12^P.
 
         An unseen class makes |F| zero. With the "1 +" outside the determinant, the whole group
         would then be stated for free. With fewer counts than classes even this is too little for
         maximum-likelihood shapes, so each pays at least what any family's parameter does.
         """
-        ridge = jnp.exp(log_lattice / shapes.shape[-1])[..., None] * jnp.ones_like(shapes)
-        log_ratio = (
-            log_determinant(self.information(shapes, counts, curvature, ridge)) - log_lattice
-        )
-        return jnp.maximum(log_ratio, shapes.shape[-1] * jnp.log1p(counts[:, None] / 12)) / 2
+        n_parts = jnp.maximum((shapes > 0).sum(axis=-1, dtype=shapes.dtype), 1)
+        ridge = jnp.exp(log_lattice / n_parts)[..., None] * jnp.ones_like(shapes)
+        log_ratio = log_determinant(self.information(shapes, curvature, ridge)) - log_lattice
+        return jnp.maximum(log_ratio, n_parts * jnp.log1p(curvature.observed / 12)) / 2
 
     def chance_family(self) -> Family:
         """Return the family whose draws are the chances of a row."""
@@ -254,6 +288,10 @@ class BetaBinomial(CountFamily):
             raise ValueError(
                 f"BetaBinomial needs (successes, failures) on the last axis; got shape {shape}."
             )
+
+    def find_traits(self, x: AnyArray, cells: Cells) -> Traits:
+        """Look for entries without trials, which are missing values."""
+        return Traits(gaps=x.shape[1] > 1 and may_hold(x[..., 0] + x[..., 1] == 0))
 
 
 def count_family(prior: Family) -> Family | None:

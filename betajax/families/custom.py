@@ -1,7 +1,8 @@
 """A family from nothing but its log-density, a start and a map to unconstrained parameters."""
 
 import abc
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ from jax.flatten_util import ravel_pytree
 
 from betajax.cells import Cells, Encoding
 from betajax.families.base import Family, Prior, Rule, flatten_components, standardise
-from betajax.tracing import AnyArray, PyTree
+from betajax.simplex import dot
+from betajax.tracing import AnyArray, PyTree, where_leading
 
+_LONGEST_STEP = 1.0
 _FAR = 30
 """A component whose unconstrained parameters pass this has collapsed."""
 
@@ -46,10 +49,34 @@ class CustomFamily(Family):
         """Return rough parameters of one component for rows, (N, d), whose weights sum to 1."""
 
     def optimizer(self) -> PyTree:
-        """Return the optax transformation for a step. It starts from a fresh state each time."""
+        """Return the optax transformation for a step. It starts from a fresh state each time.
+
+        As in optax, it is given the gradient of a loss and returns the update, so
+        ``optax.sgd(1.0)`` takes the natural-gradient step as it is.
+        """
         import optax  # Slow to import, and the built-in families do not need it.
 
-        return optax.clip_by_global_norm(1.0)
+        return optax.chain(optax.clip_by_global_norm(_LONGEST_STEP), optax.sgd(1.0))
+
+    def check(self, dtype: Any) -> None:
+        """Refuse an optimizer that does not move against the gradient of the loss."""
+        if type(self).optimizer is CustomFamily.optimizer:
+            return
+        with jax.ensure_compile_time_eval():
+            update = float(self._update(jnp.ones(1, dtype), jnp.zeros(1, dtype))[0])
+        if not update < 0:
+            fault = "points downhill" if update > 0 else "does not move"
+            raise ValueError(
+                f"The optimizer() of {self} {fault}: it must step against the gradient of the "
+                "loss, by optax's sign convention. End it with optax.sgd(1.0), as in "
+                "optax.chain(optax.clip(1.0), optax.sgd(1.0))."
+            )
+
+    def _update(self, gradient: Array, free: Array) -> Array:
+        """Return the optimizer's first update for this gradient of the loss."""
+        optimizer = self.optimizer()
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes its step counts with floats.
+            return optimizer.update(gradient, optimizer.init(free), free)[0]
 
     def n_columns(self, params: PyTree, batch_rank: int = 0) -> int:
         """Return the width of the data."""
@@ -75,13 +102,13 @@ class CustomFamily(Family):
     def log_densities(self, coefficients: Scores, features: Array) -> Array:
         """Return the log-density of each row under each component, (K, B)."""
         densities = _each_with_each(self._free_log_density)(coefficients.gradient, features)
-        return jnp.maximum(densities, -(np.finfo(densities.dtype).max ** 0.5))
+        return jnp.maximum(densities, -(float(np.finfo(densities.dtype).max) ** 0.5))
 
     def pull_back(self, coefficients: Scores, features: Array, members: Array) -> Scores:
         """Sum the rows' gradients, and their outer products, which estimate the information."""
         rows = _each_with_each(jax.grad(self._free_log_density))(coefficients.gradient, features)
         # Far from a component, the gradient may overflow where the responsibility has underflowed.
-        rows = jax.tree.map(lambda leaf: jnp.where(members.T == 0, 0, leaf.T).T, rows)
+        rows = jax.tree.map(lambda leaf: where_leading(members == 0, 0, leaf), rows)
         flat = jax.vmap(flatten_components)(rows)
         return Scores(
             jax.tree.map(
@@ -91,22 +118,34 @@ class CustomFamily(Family):
         )
 
     def maximise(self, params: PyTree, sums: Scores, cells: Cells, prior: Prior) -> PyTree:
-        """Take one natural-gradient step for each component."""
-        optimizer = self.optimizer()
+        """Take one natural-gradient step for each component, through the optimizer."""
+
+        def transform(step: Array, free: Array, information: Array) -> Array:
+            update = self._update(-step, free)
+            # A step of fixed length, as Adam's first is, overshoots near the optimum.
+            gains = dot(dot(update, information), step - update / 2) > 0
+            return jnp.where(gains, update, _shorten(step, jnp.linalg.norm(update)))
+
+        return self._step(params, sums, transform)
+
+    def hasten(self, params: PyTree, updated: PyTree, sums: Scores, counts: Array) -> PyTree:
+        """Go the whole natural gradient. The stop rule would take a short step for convergence."""
+        return self._step(params, sums, lambda step, *_: _shorten(step, _LONGEST_STEP))
+
+    def _step(self, params: PyTree, sums: Scores, transform: Callable[..., Array]) -> PyTree:
+        """Move each component by ``transform(natural gradient, coordinates, information)``."""
 
         def improve(params: PyTree, sums: Scores) -> PyTree:
             free, unravel = ravel_pytree(self.unconstrain(params))
-            ridge = np.finfo(free.dtype).eps ** 0.75 * jnp.diag(sums.outer) + 1e-12
+            ridge = float(np.finfo(free.dtype).eps) ** 0.75 * jnp.diag(sums.outer) + 1e-12
             step = jnp.linalg.solve(sums.outer + jnp.diag(ridge), ravel_pytree(sums.gradient)[0])
-            return self.constrain(
-                unravel(free + optimizer.update(step, optimizer.init(free), free)[0])
-            )
+            return self.constrain(unravel(free + transform(step, free, sums.outer)))
 
         return jax.vmap(improve)(params, sums)
 
     def start(self, features: Array, members: Array, weights: Array, encoding: Encoding) -> PyTree:
         """Guess each set's parameters. A little of all the data steadies the small sets."""
-        sets = members + weights / weights.sum() / (1 + members.sum(axis=1, keepdims=True))
+        sets = members + weights[None] / weights.sum() / (1 + members.sum(axis=1, keepdims=True))
         return jax.vmap(self.guess, (None, 0))(features, sets / sets.sum(axis=1, keepdims=True))
 
     def embed(self, features: Array, weights: Array, encoding: Encoding) -> Array:
@@ -126,7 +165,13 @@ class CustomFamily(Family):
         d, dtype = self.n_columns(params), jax.tree.leaves(params)[0].dtype
         strides = np.sqrt(np.arange(d) ** 2 * 4 + 8 * np.arange(d) + 5)
         points = (np.arange(1, 2049)[:, None] * strides % 1).clip(1e-4, 1 - 1e-4).astype(dtype)
-        return jax.nn.softmax(_each_with_each(self.log_density)(params, points), axis=1) @ points
+        densities = _each_with_each(self.log_density)(params, points)
+        return dot(jax.nn.softmax(densities, axis=1), points)
+
+
+def _shorten(step: Array, longest: Array | float) -> Array:
+    length = jnp.linalg.norm(step)
+    return jnp.where(length > longest, step * (longest / length), step)
 
 
 def _each_with_each(function: PyTree) -> PyTree:

@@ -64,10 +64,11 @@ class Dirichlet(ContinuousFamily):
         """Return the logarithms of the non-zero parts, renormalised."""
         cells, traits = encoding
         used = jnp.broadcast_to(cells.varies[:, None], columns.shape)
-        zero = at_edges(columns, cells)[0] & (columns < columns.max(axis=0)) & used & traits.edges
+        minor = columns < columns.max(axis=0, keepdims=True)
+        zero = at_edges(columns, cells)[0] & minor & used & traits.edges
         inside = used & ~zero
         x = jnp.where(inside, columns, 1)
-        total = jnp.where(inside, x, 0).sum(axis=0)
+        total = jnp.where(inside, x, 0).sum(axis=0, keepdims=True)
         logs = jnp.log(jnp.maximum(x, jnp.finfo(x.dtype).tiny))
         logs -= jnp.log(jnp.maximum(total, jnp.finfo(x.dtype).tiny))
         if traits.ties:
@@ -85,11 +86,11 @@ class Dirichlet(ContinuousFamily):
 
     def free_to_vary(self, columns: Array) -> Array:
         """Leave out the largest part, which is one less the others."""
-        return jnp.arange(len(columns))[:, None] != columns.argmax(axis=0)
+        return jnp.arange(len(columns))[:, None] != columns.argmax(axis=0, keepdims=True)
 
     def shares(self, parts: Array, edges: Array | None) -> Array:
         """Return the composition."""
-        return jnp.exp(parts) * (1 if edges is None else 1 - edges)
+        return jnp.exp(parts) * (1 if edges is None else 1 - edges[None])
 
     def log_volume(self, cells: Cells, observed: Array | None) -> Array:
         """Return the log Jacobian of a simplex, which has one dimension fewer than parts."""

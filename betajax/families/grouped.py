@@ -2,21 +2,39 @@
 
 import abc
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.cells import Cells
+from betajax.cells import HANDFUL, Cells
 from betajax.families.base import Family, Prior
 from betajax.families.shapes import MAX_SHAPE, MIN_SHAPE, Information
 from betajax.special.gamma import sum_of_others
-from betajax.tracing import AnyArray, PyTree
+from betajax.tracing import AnyArray, PyTree, where_leading
 
 _LOG_PRIOR_RANGE = math.log(math.log(1e8))
 """The message length's prior is log-uniform in the concentration, over eight decades."""
+
+
+class Curvature(NamedTuple):
+    """What the criteria need to know about each component's groups.
+
+    Attributes
+    ----------
+    observed : (K, G)
+        The rows that say anything about the group.
+    dispersed : (K, G)
+        The rows that say anything about its concentration. A single trial does not.
+    terms : pytree
+        Whatever else the family's `information` needs.
+    """
+
+    observed: Array
+    dispersed: Array
+    terms: PyTree = ()
 
 
 class GroupedFamily(Family):
@@ -56,7 +74,7 @@ class GroupedFamily(Family):
 
     def used_shapes(self, params: Array, cells: Cells) -> Array:
         """Return the shapes as (K, G, P), with 0 for the parts that are left out."""
-        return jnp.where(self.parts_in_use(cells), self.groups(params), 0)
+        return jnp.where(self.parts_in_use(cells)[None], self.groups(params), 0)
 
     def marginal_shapes(self, params: Array) -> Array:
         """Return the shapes of each column's Beta marginal, (K, d, 2)."""
@@ -95,48 +113,88 @@ class GroupedFamily(Family):
 
     def log_prior(self, params: Array, cells: Cells, prior: Prior) -> Array:
         """Return the Gamma prior's log-density over log a, (K,), up to a constant."""
-        shapes = self.groups(params)
-        terms = prior.shape * jnp.log(shapes) - prior.rate * shapes
-        return jnp.where(self.parts_in_use(cells), terms, 0).sum(axis=(1, 2))
+        terms = _log_gamma_prior(self.groups(params), prior)
+        return jnp.where(self.parts_in_use(cells)[None], terms, 0).sum(axis=(1, 2))
 
     def n_parameters(self, params: Array, cells: Cells) -> Array:
         """Return the number of shapes in use in one component."""
         return self.parts_in_use(cells).sum()
 
     @abc.abstractmethod
-    def information(
-        self, shapes: Array, counts: Array, curvature: PyTree, ridge: Array
-    ) -> Information:
+    def rows_behind(self, sums: PyTree) -> Array:
+        """Return the rows that say anything about each group, (K, G), from the statistics."""
+
+    def own_groups(self, observed: Array) -> Array:
+        """Tell which groups are fitted: all but those with a handful of values among missing ones.
+
+        Maximum likelihood would shrink the component onto those values, and rule other rows out.
+        """
+        enough = observed >= jnp.minimum(HANDFUL, 0.6 * observed.max(axis=1, keepdims=True))
+        return enough | (observed >= 0.999 * observed.sum(axis=0, keepdims=True))
+
+    def borrowed(self, params: Array, sums: PyTree) -> Array:
+        """Tell which shapes belong to groups that are not fitted."""
+        lacking = ~self.own_groups(self.rows_behind(sums))[..., None]
+        return self.ungroup(jnp.broadcast_to(lacking, self.groups(params).shape))
+
+    def parts_shown(self, curvature: Curvature, cells: Cells) -> Array:
+        """Tell which parts, (G, P), have shapes that the criteria charge for."""
+        return self.parts_in_use(cells)
+
+    def _n_identified_by_group(self, curvature: Curvature, cells: Cells) -> Array:
+        n_parts = self.parts_shown(curvature, cells).sum(axis=-1)[None]
+        only_means = curvature.dispersed.sum(axis=0, keepdims=True) == 0
+        n_free = jnp.where(only_means, jnp.maximum(n_parts - 1, 0), n_parts)
+        # Shapes that are borrowed from a whole column count once, where it has the most values.
+        observed = curvature.observed
+        leads = (observed == observed.max(axis=0, keepdims=True)) & (observed > 0)
+        return jnp.where(self.own_groups(observed) | leads, n_free, 0)
+
+    def n_identified(self, params: Array, curvature: Curvature, cells: Cells) -> Array:
+        """Leave out groups without enough rows, and concentrations that no row shows, (K,)."""
+        return self._n_identified_by_group(curvature, cells).sum(axis=1)
+
+    @abc.abstractmethod
+    def information(self, shapes: Array, curvature: Curvature, ridge: Array) -> Information:
         """Return each group's Fisher information, plus `ridge`, (K, G, P), on its diagonal."""
 
-    def statement_cost(
-        self, shapes: Array, counts: Array, curvature: PyTree, log_lattice: Array
-    ) -> Array:
+    def statement_cost(self, shapes: Array, curvature: Curvature, log_lattice: Array) -> Array:
         """Return ½·log(1 + |F|/(h²·12^P)) for each group, given the log of that denominator."""
-        fisher = self.information(shapes, counts, curvature, jnp.zeros_like(shapes))
+        fisher = self.information(shapes, curvature, jnp.zeros_like(shapes))
         return jax.nn.softplus(log_determinant(fisher) - log_lattice) / 2
 
     def parameter_costs(
-        self, params: Array, counts: Array, curvature: PyTree, cells: Cells, prior: Prior
+        self, params: Array, counts: Array, curvature: Curvature, cells: Cells, prior: Prior
     ) -> tuple[Array, Array]:
         """Return what each component's shapes add to the message length and to Laplace's."""
-        shapes = self.used_shapes(params, cells)
+        shapes = jnp.where(self.parts_shown(curvature, cells)[None], self.groups(params), 0)
         used = shapes > 0
         in_use, safe = used.any(axis=-1), jnp.where(used, shapes, 1)
+        n_free = self._n_identified_by_group(curvature, cells).astype(shapes.dtype)
+        curvature = curvature._replace(observed=_share_out(counts, curvature.observed))
         n_parts = jnp.maximum(used.sum(axis=-1), 1).astype(shapes.dtype)
         log_total = jnp.log(jnp.where(in_use, shapes.sum(axis=-1), 1))
         log_h = jax.lax.lgamma(n_parts) - n_parts * log_total - _LOG_PRIOR_RANGE
-        message = self.statement_cost(shapes, counts, curvature, 2 * log_h + n_parts * math.log(12))
+        message = self.statement_cost(shapes, curvature, 2 * log_h + n_parts * math.log(12))
+        # The Fisher information is singular in a parameter that the data cannot determine.
+        plain = n_free * jnp.log1p(curvature.observed / 12) / 2
+        message = jnp.where(n_free < n_parts, plain, message)
 
         # At the posterior mode, the Hessian over log a is a·(F + shape/a²)·a.
-        posterior = self.information(shapes, counts, curvature, prior.shape / safe**2)
+        posterior = self.information(shapes, curvature, prior.shape / safe**2)
         constant = prior.shape * jnp.log(prior.rate) - jax.lax.lgamma(prior.shape)
-        per_shape = jnp.where(used, jnp.log(safe) - constant - math.log(2 * math.pi) / 2, 0)
+        per_shape = jnp.log(safe) - _log_gamma_prior(safe, prior) - constant
+        per_shape = jnp.where(used, per_shape - math.log(2 * math.pi) / 2, 0)
         laplace = log_determinant(posterior) / 2 + per_shape.sum(axis=-1)
         return (
             jnp.where(in_use, message, 0).sum(axis=-1),
-            jnp.where(in_use, laplace, 0).sum(axis=-1) - self.log_prior(params, cells, prior),
+            jnp.where(in_use, laplace, 0).sum(axis=-1),
         )
+
+    def borrow_moments(self, counts: Array, *sums: Array) -> PyTree:
+        """Give the groups that are not fitted the `match_moments` arguments of all the rows."""
+        own = self.own_groups(counts)
+        return jax.tree.map(lambda part: where_leading(own, part, part[-1:]), (counts, *sums))
 
     def match_moments(self, counts: Array, first: Array, second: Array) -> Array:
         """Return shapes from the weighted sums of the parts and of their squares.
@@ -149,14 +207,25 @@ class GroupedFamily(Family):
         mean = first / n
         variance = jnp.maximum(second / n - mean**2, 16 * info.eps * mean**2)
         doubt = 1 / (1 + n[:-1])
-        variance = variance[:-1] + doubt**3 * variance[-1]
-        mean = mean[:-1] + doubt**2 * (mean[-1] - mean[:-1])
+        variance = variance[:-1] + doubt**3 * variance[-1:]
+        mean = mean[:-1] + doubt**2 * (mean[-1:] - mean[:-1])
         # A part near 1 has lost its variance to rounding; the other parts hold it.
         minor = mean < 0.75
         spread = jnp.where(minor, variance, 0).sum(axis=-1, keepdims=True)
         bernoulli = jnp.where(minor, mean * (1 - mean), 0).sum(axis=-1, keepdims=True)
         concentration = jnp.maximum(bernoulli / jnp.maximum(spread, info.tiny) - 1, 0.1)
         return self.ungroup(jnp.clip(mean * concentration, 1e-3, MAX_SHAPE))
+
+
+def _log_gamma_prior(shapes: Array, prior: Prior) -> Array:
+    return prior.shape * jnp.log(shapes) - prior.rate * shapes
+
+
+def _share_out(counts: Array, observed: Array) -> Array:
+    """Share out each component's `counts`, (K,), to its groups as they are `observed`, (K, G)."""
+    most = observed.max(axis=1, keepdims=True)
+    shares = jnp.where(most > 0, observed / jnp.where(most > 0, most, 1), 1)
+    return counts[:, None] * jnp.maximum(shares, np.finfo(counts.dtype).eps)
 
 
 def against_the_rest(shapes: Array) -> Array:

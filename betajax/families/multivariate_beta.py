@@ -51,28 +51,30 @@ class MultivariateBeta(ContinuousFamily):
         # A one is spread evenly over its cell, like a rounded value.
         half_edge = edge_widths(cells)[:, 1:] / 2
         x = jnp.where(present & ~one, columns, FILLER)
-        half = jnp.where(one, half_edge, half_widths(x, cells.step) * traits.ties)
+        half = jnp.where(one, half_edge, half_widths(x, cells.step) if traits.ties else 0)
         x, rest = jnp.where(one, 1 - half_edge, x), jnp.where(one, half_edge, 1 - x)
         log_x = jnp.log(x)
         log_rest = jnp.where(x < 0.5, jnp.log1p(-jnp.minimum(x, 0.5)), jnp.log(rest))
         odds = jnp.where(present, x / rest, 0)
-        total = odds.sum(axis=0)
+        total = odds.sum(axis=0, keepdims=True)
         log_total = jnp.log1p(total)
         if traits.ties or traits.edges:
             rest_shift = mean_log_shift(half / rest)
             log_x, log_rest = log_x + mean_log_shift(half / x), log_rest + rest_shift
             # In one column at a time, 1 + Σy is a ratio of two linear functions.
             top_shift = mean_log_shift(half / rest * (total - odds) / (1 + total))
-            log_total += jnp.where(present, top_shift - rest_shift, 0).sum(axis=0)
+            log_total += jnp.where(present, top_shift - rest_shift, 0).sum(axis=0, keepdims=True)
         log_x, log_rest = jnp.where(present, log_x, 0), jnp.where(present, log_rest, 0)
 
         # A row of ones bounds G₀ only from above. It trades the even spread for the exact tail of
         # each margin, in equal shares, which keeps the result below the true likelihood.
-        tail = (one & (one | ~used).all(axis=0)) / jnp.maximum(used.sum(axis=0, dtype=x.dtype), 1)
+        all_ones = (one | ~used).all(axis=0, keepdims=True)
+        tail = jnp.where(one & all_ones, 1 / jnp.maximum(cells.varies.sum(dtype=x.dtype), 1), 0)
         own = log_x - log_rest - log_total - tail * log_x
-        shared = -log_total - (tail * log_rest).sum(axis=0)
+        shared = -log_total - (tail * log_rest).sum(axis=0, keepdims=True)
         offset = ((tail - 1) * (log_x + log_rest)).sum(axis=0)
-        return Logs(jnp.vstack([own, shared])[None], offset, jnp.vstack([zero, tail]))
+        edges = jnp.vstack([zero.astype(x.dtype), tail])
+        return Logs(jnp.vstack([own, shared])[None], offset, edges)
 
     def edge_cells(self, shapes: Array, cells: Cells) -> tuple[Array, Array]:
         """Return each part against the rest for the zeros, then (a₀, aᵢ) for the ones."""
@@ -85,12 +87,12 @@ class MultivariateBeta(ContinuousFamily):
         if edges is None:
             return jnp.exp(parts)
         zero, tail = jnp.split(edges, 2)
-        return jnp.exp(parts) * (1 - jnp.vstack([zero, tail.sum(axis=0)]))
+        return jnp.exp(parts) * (1 - jnp.vstack([zero, tail.sum(axis=0)])[None])
 
     def describe_constants(self, params: Array, cells: Cells) -> Array:
         """Give a constant column the shape that puts its mean on its value."""
         odds = cells.constant[:, 0] / jnp.where(cells.varies, 1, cells.constant[:, 1])
-        pinned = jnp.clip(odds * params[:, -1:], MIN_SHAPE, MAX_SHAPE)
+        pinned = jnp.clip(odds[None] * params[:, -1:], MIN_SHAPE, MAX_SHAPE)
         return params.at[:, :-1].set(jnp.where(cells.varies, params[:, :-1], pinned))
 
     def sample(self, key: Array, params: Array, total_count: Array | None) -> Array:

@@ -52,7 +52,7 @@ def information(
     a = jnp.where(both > 0, both, 1)
     # a²·ψ′(a) = a + excess. Then a − 1/ψ′(a) stays below ½, and their sums do not cancel.
     excess = 0.5 + a * (a * jax.jvp(stirling_slope, (a,), (jnp.ones_like(a),))[1])
-    excess += jnp.where(jnp.arange(a.shape[-1]) < shapes.shape[-1], ridge, 0)
+    excess += jnp.where(np.arange(a.shape[-1]) < shapes.shape[-1], ridge, jnp.zeros_like(a))
     variances, shortfalls = a * (a / (a + excess)), a * (excess / (a + excess))
     free = shapes > 0 if held is None else (shapes > 0) & ~held
     slack = jnp.where(free, shortfalls[..., :-1], shapes).sum(axis=-1) - shortfalls[..., -1]

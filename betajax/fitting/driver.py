@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from betajax.cells import Cells
 from betajax.chunks import Chunks, as_chunks
+from betajax.double_precision import in_double_if, needs_double
 from betajax.families import Beta
 from betajax.families.base import Family
 from betajax.fitting.climb import Callback
@@ -19,6 +20,7 @@ from betajax.mixture import Mixture, cast, check_mixture
 from betajax.options import as_resolution, check_count, check_key, new_cells
 from betajax.tracing import is_traced, to_host
 from betajax.validation import as_rows
+from betajax.weighting import weigh
 
 
 def fit(
@@ -28,6 +30,7 @@ def fit(
     *,
     family: Family | None = None,
     sample_weight: ArrayLike | None = None,
+    weight_kind: str = "auto",
     init: Mixture | None = None,
     fixed: Any = None,
     labels: ArrayLike | None = None,
@@ -62,10 +65,13 @@ def fit(
     family : Family, optional
         By default that of `init`, or else ``Beta()``.
     sample_weight : array_like, shape (N,), optional
-        Frequencies. A row of weight zero has no effect, whatever it holds.
+        A row of weight zero has no effect, whatever it holds.
+    weight_kind : {"auto", "frequency", "relative"}, default "auto"
+        Frequencies count repeated rows. Relative weights count as Kish's effective sample size,
+        whatever their scale. "auto" takes the weights for frequencies if all are whole numbers.
     init : Mixture, optional
-        A mixture to go on from, whose order of components is kept. If it is not finite, or leads
-        to a degenerate fit, the fit starts afresh.
+        A mixture to go on from, whose order of components is kept. If it is not finite, leads to a
+        degenerate fit, or contradicts the labels, the fit starts afresh.
     fixed : array_like of bool, shape (K,), optional
         The components of `init` whose parameters stay as they are. Their weights are still fitted.
     labels : array_like of int, shape (N,), optional
@@ -73,7 +79,8 @@ def fit(
     row_prior : array_like, shape (N, K), optional
         Factors ≥ 0 on the mixing weights, row by row. `labels` is the case of zeros and ones.
     n_init : int, default 2
-        The number of k-means++ starts.
+        The number of starts that the search begins with. It adds more by itself while the best
+        maximum is in doubt.
     tol : float, default 1e-3
         Stop when the estimated remaining gain in log-likelihood is below this many nats.
     max_iter : int, default 1000
@@ -131,6 +138,7 @@ def fit(
     options: dict[str, Any] = {
         "family": family,
         "n_columns": None if init is None else init.n_columns,
+        "weight_kind": weight_kind,
         "labels": labels,
         "row_prior": row_prior,
         "fixed": fixed,
@@ -146,13 +154,20 @@ def fit(
         "clean": clean,
         "devices": devices,
     }
-    if chunks := as_chunks(x, sample_weight):
-        return fit_chunks(key, chunks, n_components, init=init, callback=callback, **options)
-    job = plan(x, n_components, sample_weight=sample_weight, **options)
-    init = None if init is None else cast(init, job.data.x.dtype)
-    if is_traced(key, job, init):
-        return carry_out_traced(key, job, np.ones(n_components, bool), init)
-    return carry_out(key, job, np.ones(n_components, bool), init, callback)
+    chunks = as_chunks(x, sample_weight)
+
+    def compute() -> FitResult:
+        if chunks:
+            return fit_chunks(key, chunks, n_components, init=init, callback=callback, **options)
+        job = plan(x, n_components, sample_weight=sample_weight, **options)
+        start = None if init is None else cast(init, job.data.x.dtype)
+        if is_traced(key, job, start):
+            return carry_out_traced(key, job, np.ones(n_components, bool), start)
+        return carry_out(key, job, np.ones(n_components, bool), start, callback)
+
+    limits = getattr(cells, "bounds", bounds)
+    double = chunks.needs_double(limits) if chunks else needs_double(x, limits)
+    return in_double_if(double and not is_traced(key, sample_weight, init, options), compute)
 
 
 def _model_of(
@@ -175,6 +190,7 @@ def find_cells(
     *,
     family: Family = Beta(),  # noqa: B008
     sample_weight: ArrayLike | None = None,
+    weight_kind: str = "auto",
     bounds: Any = None,
     resolution: ArrayLike | None = None,
 ) -> Cells:
@@ -185,12 +201,18 @@ def find_cells(
 
     Parameters
     ----------
-    x, family, sample_weight, bounds, resolution
+    x, family, sample_weight, weight_kind, bounds, resolution
         As for `fit`.
 
     Returns
     -------
     Cells
     """
-    x = as_rows(family, x)
-    return look_at(family, x, sample_weight, new_cells(x, bounds), as_resolution(resolution, x))[1]
+
+    def compute() -> Cells:
+        rows = as_rows(family, x)
+        weighting, steps = weigh(sample_weight, rows, weight_kind), as_resolution(resolution, rows)
+        return look_at(family, rows, weighting, new_cells(rows, bounds), steps)[1]
+
+    double = needs_double(x, bounds) and not is_traced(sample_weight, resolution)
+    return in_double_if(double, compute)

@@ -5,6 +5,7 @@ no part, and the cells are held fixed.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -25,36 +26,49 @@ from betajax.validation import Checked
 
 def attach_derivatives(result: FitResult, job: Job) -> FitResult:
     """Make a result that was computed without derivatives depend on the job's data and priors."""
-    inputs = (job.data._replace(valid=None), job.prior)
+    assert result.statistics is not None
+    inputs = (job.data._replace(valid=None), job.prior, job.unit)
     found = (result.mixture, result.log_likelihood)
-    mixture, log_likelihood = _optimum(job.encoding.traits, found, inputs, job.fixed)
+    borrowed = job.family.borrowed(
+        result.mixture.params, result.statistics.scaled(1 / job.unit).sums
+    )
+    mask = movable(result.mixture, borrowed, job.fixed)
+    mixture, log_likelihood = _optimum(job.encoding.traits, found, inputs, mask)
     return result._replace(mixture=mixture, log_likelihood=log_likelihood)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _optimum(
-    traits: Traits, found: tuple[Mixture, Array], inputs: tuple[Checked, Prior], fixed: Array | None
+    traits: Traits, found: tuple[Mixture, Array], inputs: tuple[Checked, Prior, Array], mask: Array
 ) -> tuple[Mixture, Array]:
     return found
 
 
 @_optimum.defjvp
 def _optimum_jvp(traits: Traits, primals: PyTree, tangents: PyTree) -> PyTree:
-    _, (data, prior), fixed = primals
+    _, (data, prior, unit), mask = primals
+    data_dot, prior_dot, unit_dot = tangents[1]
     mixture, log_likelihood = _optimum(traits, *primals)
     point, unravel = ravel_pytree(unconstrain(mixture))
-    mask = movable(mixture, fixed)
 
-    _, push = jax.jvp(lambda d, p: score(mixture, point, d, traits, p), (data, prior), tangents[1])
-    shift, _ = jax.scipy.sparse.linalg.cg(
+    def gradient(data: Checked, prior: Prior) -> Array:
+        return jnp.where(mask, score(mixture, point, data, traits, prior), 0)
+
+    def solve(product: Callable[[Array], Array], push: Array) -> Array:
+        tol, maxiter = float(np.finfo(point.dtype).eps) ** 0.75, min(10 * len(point), 5000)
+        return jax.scipy.sparse.linalg.cg(product, push, tol=tol, maxiter=maxiter)[0]
+
+    # JAX 0.10 cannot transpose `cg` on its own.
+    shift = jax.lax.custom_linear_solve(
         information_product(mixture, data, traits, prior, mask),
-        jnp.where(mask, push, 0),
-        tol=float(np.finfo(point.dtype).eps) ** 0.75,
-        maxiter=min(10 * len(point), 5000),
+        jax.jvp(gradient, (data, prior), (data_dot, prior_dot))[1],
+        solve,
+        symmetric=True,
     )
 
-    def outputs(point: Array, data: Checked) -> tuple[Mixture, Array]:
+    def outputs(point: Array, data: Checked, unit: Array) -> tuple[Mixture, Array]:
         moved = constrain(jax.lax.stop_gradient(mixture), unravel(point))
-        return moved, sum_log_probs(moved, data, traits.untied)
+        return moved, unit * sum_log_probs(moved, data, traits.untied)
 
-    return (mixture, log_likelihood), jax.jvp(outputs, (point, data), (shift, tangents[1][0]))[1]
+    changes = jax.jvp(outputs, (point, data, unit), (shift, data_dot, unit_dot))[1]
+    return (mixture, log_likelihood), changes

@@ -8,6 +8,7 @@ import numpy as np
 
 from betajax.cells import Cells, Encoding, Traits
 from betajax.families.base import Family, Prior
+from betajax.fitting.stopping import Rules
 from betajax.options import (
     as_cells,
     as_fixed,
@@ -21,21 +22,12 @@ from betajax.options import (
 from betajax.programs import make_room
 from betajax.sharding import Placement
 from betajax.tracing import AnyArray, is_spread, is_traced, jit_unless_on_host, namespace, to_host
-from betajax.validation import Checked, as_floats, as_rows, as_weights, check_rows
+from betajax.validation import Checked, as_floats, as_rows, check_rows
+from betajax.weighting import Weighting, weigh
 
 N_INIT = 2
 TOL = 1e-3
 MAX_ITER = 1000
-
-
-class Rules(NamedTuple):
-    """When a climb stops, and how it steps. All are dynamic, so that none causes a compilation."""
-
-    tol: AnyArray
-    max_iter: AnyArray
-    accelerate: AnyArray
-    bar: AnyArray
-    """Give up once this objective looks out of reach."""
 
 
 class Job(NamedTuple):
@@ -43,13 +35,16 @@ class Job(NamedTuple):
 
     family: Family
     data: Checked
+    """With its weights counted in rows."""
+    unit: AnyArray
+    """The caller's sample weight that is worth one row."""
     encoding: Encoding
     prior: Prior
     rules: Rules
     n_init: AnyArray
     fixed: AnyArray | None
     history: AnyArray
-    """A placeholder as long as the history, whose size must be static."""
+    """The history of no iterations, whose size must be static."""
     placement: Placement
     thorough: AnyArray = np.True_
     """False asks for a short search, for a candidate that is unlikely to be chosen."""
@@ -62,6 +57,7 @@ def plan(
     family: Family,
     n_columns: int | None = None,
     sample_weight: Any = None,
+    weight_kind: str = "auto",
     labels: Any = None,
     row_prior: Any = None,
     fixed: Any = None,
@@ -82,6 +78,8 @@ def plan(
     if placement.mesh is not None:
         x = placement.put(x)
     x = as_rows(family, x, n_columns, keep_spread=placement.mesh is not None)
+    family = family.snapshot()
+    family.check(x.dtype)
     check_size(n_components, x)
     max_iter, n_init = check_count("max_iter", max_iter, 1), check_count("n_init", n_init, 1)
     tolerance = as_floats(tol, x.dtype)
@@ -96,15 +94,17 @@ def plan(
 
     if is_spread(x) and is_spread(sample_weight):
         sample_weight = placement.put(sample_weight)
+    weighting, own_cells = weigh(sample_weight, x, weight_kind), cells is None
     if cells is None:
-        data, cells = look_at(family, x, sample_weight, new_cells(x, bounds), resolution, clean)
+        data, cells = look_at(family, x, weighting, new_cells(x, bounds), resolution, clean)
     else:
         cells = as_cells(cells, x)
-        data = check_rows(family, x, as_weights(sample_weight, x, need_some=True), cells, clean)
+        data = check_rows(family, x, weighting.rows, cells, clean)
     if clean:
         traits = Traits(ties=not is_traced(resolution) and bool(np.any(resolution)))
     else:
         traits = family.find_traits(data.x, cells)
+    traits = traits if own_cells else traits.for_new_rows(cells)
 
     if data.weights is None and namespace(data, log_priors) is not np:
         data = data._replace(weights=_ones(data.x))
@@ -114,23 +114,39 @@ def plan(
         data, placement = _arrange(family, data, encoding, devices)
     if not is_traced(data):
         make_room("fit", family, traits, data.x.shape, x.dtype, n_components)
-    history = np.empty(min(2 ** max((max_iter - 1).bit_length(), 10), 2**16), bool)
-    fixed = as_fixed(fixed, n_components)
-    data = placement.put(data)
-    return Job(family, data, encoding, prior, rules, np.int32(n_init), fixed, history, placement)
+    fixed, data = as_fixed(fixed, n_components), placement.put(data)
+    history = _empty_history(max_iter, x.dtype)
+    return Job(
+        family,
+        data,
+        weighting.unit,
+        encoding,
+        prior,
+        rules,
+        np.int32(n_init),
+        fixed,
+        history,
+        placement,
+    )
+
+
+def _empty_history(max_iter: int, dtype: Any) -> np.ndarray:
+    # A check for NaN would take the padding for a fault.
+    padding = -np.inf if jax.config.jax_debug_nans else np.nan
+    return np.full(min(2 ** max((max_iter - 1).bit_length(), 10), 2**16), padding, dtype)
 
 
 def look_at(
     family: Family,
     x: AnyArray,
-    sample_weight: Any,
+    weighting: Weighting,
     cells: Cells,
     resolution: AnyArray,
     clean: bool = False,
 ) -> tuple[Checked, Cells]:
     """Check training rows, and complete `cells` from them."""
-    data = check_rows(family, x, as_weights(sample_weight, x, need_some=True), cells, clean)
-    return data, to_host(_find_cells(family, data, cells, resolution))
+    data = check_rows(family, x, weighting.rows, cells, clean)
+    return data, to_host(_find_cells(family, data.x, weighting.repeats, cells, resolution))
 
 
 @jax.jit
@@ -139,9 +155,11 @@ def _ones(x: AnyArray) -> AnyArray:
 
 
 @jit_unless_on_host
-def _find_cells(family: Family, data: Checked, cells: Cells, resolution: AnyArray | None) -> Cells:
-    x, weights = jax.lax.stop_gradient(data[:2]) if is_traced(data) else data[:2]
-    return family.find_cells(x, weights, cells, resolution)
+def _find_cells(
+    family: Family, x: AnyArray, repeats: AnyArray, cells: Cells, resolution: AnyArray | None
+) -> Cells:
+    x, repeats = jax.lax.stop_gradient((x, repeats)) if is_traced(x, repeats) else (x, repeats)
+    return family.find_cells(x, repeats, cells, resolution)
 
 
 def _arrange(

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from betajax.cells import Encoding
@@ -12,7 +11,7 @@ from betajax.families.base import Family, Prior
 from betajax.fitting.job import Job
 from betajax.mixture import Mixture
 from betajax.sharding import Placement
-from betajax.tracing import AnyArray, PyTree
+from betajax.tracing import AnyArray, PyTree, to_host
 from betajax.validation import Checked
 
 
@@ -24,14 +23,12 @@ class Problem(NamedTuple):
     family, encoding
         The model, and how the rows became features.
     blocks : Block
-        The rows, in blocks along the first axis, with weights in units of `unit`.
+        The rows, in blocks along the first axis.
     offset : ()
         The part of the log-likelihood that has no parameter.
     unit : ()
-        The sample weight that counts as one row: 1, or the mean weight if that is less. Tolerances
-        therefore do not loosen when weights are scaled down.
+        The caller's sample weight that counts as one row here.
     prior : Prior
-        In units of `unit` too.
     fixed : (K,) or None
         The components whose parameters stay as they are.
     placement : Placement
@@ -57,11 +54,19 @@ class Problem(NamedTuple):
         blocks = jax.tree.map(lambda leaf: leaf[None], block)
         return self._replace(blocks=blocks, placement=Placement())
 
+    def log_likelihood(self, statistics: Statistics) -> AnyArray:
+        """Return the whole log-likelihood of a pass, in the caller's sample weights."""
+        reached, offset, unit = to_host((statistics.log_likelihood, self.offset, self.unit))
+        return (reached + offset) * unit
+
+    def coefficients(self, params: PyTree) -> PyTree:
+        """Return what the family's `log_densities` needs of these parameters."""
+        natural = self.family.natural(params, self.encoding.cells)
+        return self.family.coefficients(natural, self.encoding)
+
     def log_densities(self, params: PyTree) -> Array:
         """Return the log-densities, (K, B), on the only block of a small problem."""
-        natural = self.family.natural(params, self.encoding.cells)
-        coefficients = self.family.coefficients(natural, self.encoding)
-        return self.family.log_densities(coefficients, self.block.features)
+        return self.family.log_densities(self.coefficients(params), self.block.features)
 
     def expect(self, mixture: Mixture) -> Statistics:
         """Make one pass over the data. The log-likelihood lacks `offset`."""
@@ -75,15 +80,18 @@ class Problem(NamedTuple):
 @jax.jit
 def prepare(job: Job) -> Problem:
     """Take the features of every row, once."""
-    weights = job.data.weights
-    unit = jnp.minimum(weights.sum() / (weights > 0).sum(dtype=weights.dtype), 1)
 
     def read(encoding: Encoding, data: Checked) -> PyTree:
         return jax.lax.map(lambda rows: read_block(job.family, encoding, rows), split_data(data))
 
-    data = job.data._replace(weights=weights / unit, valid=None)
-    blocks, offsets = job.placement.map(read, job.encoding, data)
-    prior = jax.tree.map(lambda value: value / unit, job.prior)
+    blocks, offsets = job.placement.map(read, job.encoding, job.data._replace(valid=None))
     return Problem(
-        job.family, job.encoding, blocks, offsets.sum(), unit, prior, job.fixed, job.placement
+        job.family,
+        job.encoding,
+        blocks,
+        offsets.sum(),
+        job.unit,
+        job.prior,
+        job.fixed,
+        job.placement,
     )

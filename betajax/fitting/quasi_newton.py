@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from betajax.simplex import dot
+from betajax.tracing import AnyArray, namespace
+
 MEMORY = 12
 _MAX_LEAP = 2.0
 """How far any one coordinate may go beyond the EM step."""
@@ -26,22 +29,23 @@ def remember(memory: Array, move: Array, fall: Array, expected_fall: Array) -> A
     Near a saddle the slope hardly falls, or even rises. Powell's damping blends in the fall that
     was expected, which keeps the estimate definite and lets the next step grow up to fivefold.
     """
-    seen, expected = fall[0] @ move, expected_fall[0] @ move
+    seen, expected = dot(fall[0], move), dot(expected_fall[0], move)
     flat = seen < _LEAST_CURVATURE * expected
     trust = jnp.where(flat, (1 - _LEAST_CURVATURE) * expected / (expected - seen), 1)
     secant = jnp.vstack([move, trust * fall + (1 - trust) * expected_fall])
     return jnp.concatenate([memory[1:], jnp.where(expected > 0, secant, 0)[None]])
 
 
-def rescale(memory: Array, growth: float) -> Array:
+def rescale(memory: AnyArray, growth: AnyArray) -> AnyArray:
     """Return the memory for an objective that is `growth` times as large."""
-    return memory.at[:, 1].multiply(growth)
+    factors = namespace(memory, growth).where(np.arange(3) == 1, growth, 1)
+    return memory * factors.astype(memory.dtype)[None, :, None]
 
 
 def direction(memory: Array, gradient: Array, em_step: Array) -> Array:
     """Return the accelerated step, by the two-loop recursion."""
     curvatures = (memory[:, 0] * memory[:, 1]).sum(axis=1)
-    usable = curvatures > np.finfo(memory.dtype).tiny ** 0.5
+    usable = curvatures > float(np.finfo(memory.dtype).tiny) ** 0.5
     inverses = jnp.where(usable, 1 / jnp.where(usable, curvatures, 1), 0)
 
     def peel(pair: Array, entry: tuple[Array, Array]) -> tuple[Array, Array]:

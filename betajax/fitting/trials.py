@@ -1,66 +1,131 @@
-"""Fresh starts, swaps and shakes on one summary, for as long as they pay."""
+"""Runs of EM from many starts on one summary, for as long as the best one is in doubt."""
 
-from collections.abc import Callable, Sequence
+import enum
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
+from betajax.fitting.annealing import annealed_start
 from betajax.fitting.climb import Callback, Run, begin, climb
-from betajax.fitting.job import Rules
 from betajax.fitting.problem import Problem
-from betajax.fitting.starts import Sketch, fresh_start, shaken_start
+from betajax.fitting.relabelling import match_labels
+from betajax.fitting.starts import Sketch, Style, fresh_start
+from betajax.fitting.stopping import Rules
 from betajax.fitting.swaps import propose_swap
-from betajax.tracing import AnyArray, choose, namespace, repeat, switch, to_host
+from betajax.tracing import AnyArray, PyTree, choose, namespace, only_if, repeat, switch, to_host
 
 _TRIAL_ITERATIONS = 300
 _REAL_GAIN = 0.03
-"""A trial that gains less has found the same maximum again."""
-_CLEAR_GAIN = 10
-"""On a subsample, only a swap that gains this many of its nats earns more tries."""
-_AFFORDABLE_ROWS = 2**14
-_FAILURES_PER_COMPONENT = 2
-_SWAPS_PER_COMPONENT = 8
-_FRESH, _SWAP, _SHAKE, _DONE = range(4)
+"""A trial that gains fewer nats has found the same maximum again."""
+_OPTIMISM, _NOISE = 3, 30
+"""A merge is cheap below `_OPTIMISM` × the best gain + `_NOISE` nats, since refits are short."""
+_FEW_ROWS = 30
+"""A smaller component has many maxima that differ in a few rows, so it is always in doubt."""
+_DISTINCT = 0.3
+"""Components are distinct if every merge costs this many nats per row of an average component."""
+_STYLES = np.array([Style.K_MEANS, Style.BACKGROUND, *[Style.SCATTERED] * 4], np.int32)
+
+
+class Kind(enum.IntEnum):
+    """The kinds of trial."""
+
+    FRESH = 0
+    SWAP = 1
+    ANNEALED = 2
+    DONE = 3
+
+
+class Budget(NamedTuple):
+    """How long a search on one summary goes on.
+
+    Attributes
+    ----------
+    n_init : ()
+        The fresh starts that come first.
+    patience : ()
+        The runs in a row that may fail to make `progress`.
+    progress : ()
+        A gain in nats.
+    confirmations : ()
+        The scattered starts that must reach a maximum of overlapping components to settle it.
+    """
+
+    n_init: AnyArray
+    patience: AnyArray
+    progress: AnyArray
+    confirmations: AnyArray
+
+
+class Proposal(NamedTuple):
+    """A start, what a swap's candidates showed, and the effort that annealing took, in trials."""
+
+    weights: Array
+    params: PyTree
+    cheap: AnyArray = np.False_
+    distinct: AnyArray = np.False_
+    effort: AnyArray = np.int32(0)
 
 
 class Progress(NamedTuple):
     """The state of a search."""
 
     best: Run
-    trial: AnyArray
-    failures: AnyArray
-    """Swaps that were climbed in vain since the last gain."""
-    refusals: AnyArray
-    """Proposals in a row that were not worth a climb."""
-    shakes: AnyArray
-    """Shaken starts in a row that gained nothing."""
-    in_doubt: AnyArray
-    """Whether the last proposal found a component that the mixture could nearly do without."""
+    trial: AnyArray = np.int32(0)
+    n_fresh: AnyArray = np.int32(0)
+    failures: AnyArray = np.int32(0)
+    """Runs since the last one that made progress."""
+    confirmations: AnyArray = np.int32(0)
+    """Scattered starts that have reached the best maximum."""
+    refusals: AnyArray = np.int32(0)
+    """Proposals of a swap in a row that found no cheap merge in the best run."""
+    distinct: AnyArray = np.False_
+    """Whether the last of them found the components distinct."""
+    swapped_in_vain: AnyArray = np.False_
+    """Whether the last trial was a swap that gained nothing."""
+    annealing: AnyArray = np.int32(0)
+    """The effort that has gone into annealing since the last progress."""
+
+
+def _style(state: Progress) -> AnyArray:
+    """Return the `Style` of the next fresh start. Only scattered ones can confirm a maximum."""
+    xp = namespace(state.trial)
+    in_turn = xp.asarray(_STYLES)[state.n_fresh % len(_STYLES)]
+    return xp.where(state.refusals > 0, _STYLES[-1], in_turn)
+
+
+def _fresh(summary: Problem, sketch: Sketch, state: Progress) -> Proposal:
+    return Proposal(*fresh_start(summary, sketch, state.trial, _style(state)))
 
 
 @jax.jit
-def _fresh(summary: Problem, sketch: Sketch, state: Progress) -> tuple[Run, Array]:
-    weights, params = fresh_start(summary, sketch, state.trial)
-    return begin(summary, weights, params, len(state.best.history)), state.in_doubt
-
-
-@jax.jit
-def _swapped(summary: Problem, sketch: Sketch, state: Progress) -> tuple[Run, Array]:
-    weights, params, worth, in_doubt = propose_swap(
-        summary, sketch, state.best, state.trial, state.failures
+def _swapped(summary: Problem, sketch: Sketch, state: Progress) -> Proposal:
+    # After failures, noise in the scores lets other moves have their turn.
+    noise = (3 * state.failures).clip(max=20).astype(sketch.weights.dtype)
+    swap = propose_swap(summary, sketch, state.best, state.trial, noise)
+    mean_count = sketch.weights.sum() / sketch.active.sum(dtype=noise.dtype)
+    small = sketch.active & (state.best.spot.statistics.counts < _FEW_ROWS)
+    # On a line, two tails can look distinct where one wide component would cover both.
+    on_a_line = summary.family.lies_on_a_line(summary.encoding.cells)
+    return Proposal(
+        swap.weights,
+        swap.params,
+        cheap=small.any() | (swap.least_cost < _OPTIMISM * swap.most_gain.clip(min=0) + _NOISE),
+        distinct=(swap.least_cost > _DISTINCT * mean_count) & (not on_a_line),
     )
-    run = begin(summary, weights, params, len(state.best.history))
-    return run._replace(stopped=~worth, unsound=sketch.active), in_doubt
 
 
 @jax.jit
-def _shaken(summary: Problem, sketch: Sketch, state: Progress) -> tuple[Run, Array]:
-    start = shaken_start(
-        summary, sketch, state.best.spot.weights, state.best.spot.params, state.trial
-    )
-    return begin(summary, *start, len(state.best.history)), state.in_doubt
+def _annealed(summary: Problem, sketch: Sketch, state: Progress) -> Proposal:
+    weights, params, slow = annealed_start(summary, sketch, state.best.spot, state.trial)
+    return Proposal(weights, params, effort=1 + 2 * slow.astype(np.int32))
+
+
+@jax.jit
+def begin_trial(summary: Problem, weights: Array, params: PyTree, history: Array) -> Run:
+    """Begin a run, with the components in the order that any labels favour."""
+    return begin(summary, *match_labels(summary, weights, params), history)
 
 
 def outranks(run: Run, other: Run, margin: AnyArray) -> AnyArray:
@@ -73,28 +138,12 @@ def outranks(run: Run, other: Run, margin: AnyArray) -> AnyArray:
     return (objective > -np.inf) & ((fewer > 0) | higher | ~(other_objective > -np.inf))
 
 
-class Budget(NamedTuple):
-    """How long a search on one summary goes on."""
-
-    n_init: AnyArray
-    most_swaps: AnyArray
-    most_shakes: AnyArray
-    patience: AnyArray
-    """The swaps that may be climbed in vain."""
-    progress: AnyArray
-    """The gain that renews that patience."""
-    n_active: AnyArray
-    whole: AnyArray
-    """Whether the summary loses nothing, and the search is thorough."""
-
-    def next_kind(self, state: Progress) -> AnyArray:
-        """Return the kind of trial to make next, or `_DONE`."""
-        xp, last_swap = namespace(self, state[1:]), self.n_init + self.most_swaps
-        hopeful = (state.refusals <= self.n_active) & (state.failures < self.patience)
-        swap = hopeful & (state.trial < last_swap)
-        shake = (state.shakes < self.most_shakes) & (state.trial < last_swap + 4 * self.most_shakes)
-        later = xp.where(swap, _SWAP, xp.where(shake, _SHAKE, _DONE))
-        return xp.where(state.trial < self.n_init, _FRESH, later)
+def _agree(run: Run, other: Run) -> AnyArray:
+    """Tell whether two runs have the same objective, as far as the dtype can show."""
+    first, second = to_host((run.spot.objective, other.spot.objective))
+    slack = 3 * _REAL_GAIN + 8 * float(np.finfo(first.dtype).eps) * abs(second)
+    with np.errstate(invalid="ignore"):
+        return abs(first - second) < slack
 
 
 def _is_crowded(sketch: Sketch, run: Run) -> bool:
@@ -103,75 +152,101 @@ def _is_crowded(sketch: Sketch, run: Run) -> bool:
     return n_slots > 1 and n_parameters // n_slots > 32 and 2 * n_parameters > sketch.weights.size
 
 
-def _flattery(sketch: Sketch, run: Run) -> AnyArray:
+def _small_cluster_penalty(sketch: Sketch, run: Run) -> AnyArray:
     """Return what small components gain by fitting noise, which in a crowd beats real clusters."""
-    evidence, active, counts = to_host((sketch.evidence, sketch.active, run.spot.counts))
-    spare_rows = namespace(counts).maximum(counts / evidence - 1, 0.25)
-    return evidence * (run.step.size // len(active)) / 2 * (active / spare_rows).sum()
+    if not _is_crowded(sketch, run):
+        return 0
+    active, counts = to_host((sketch.active, run.spot.statistics.counts))
+    xp = namespace(counts, active)
+    per_parameter = xp.where(active, 0.5 / xp.maximum(counts - 1, 0.25), 0)
+    return (run.step.size // len(active)) * per_parameter.sum()
 
 
-def _plan_trials(
-    summary: Problem, sketch: Sketch, best: Run, n_init: AnyArray, thorough: AnyArray
-) -> tuple[Budget, Sequence[Callable[..., tuple[Run, Array]]]]:
-    """Return the budget, and the function that proposes each kind of trial."""
-    evidence, active = to_host((sketch.evidence, sketch.active))
-    xp, n_active = namespace(sketch, thorough), active.sum()
-    # Known labels tie components to their places.
-    may_swap = len(active) > 1 and summary.blocks.log_priors is None
-    may_shake = _is_crowded(sketch, best) and summary.family.shakes > 0
-    # Small gains are noise on a subsample and dear on many rows, so those searches end sooner.
-    whole = thorough & (evidence == 1)
-    afford = min(1, _AFFORDABLE_ROWS / sketch.weights.size)
-    budget = Budget(
-        n_init=n_init,
-        most_swaps=_SWAPS_PER_COMPONENT * n_active * ((n_active > 1) & may_swap),
-        most_shakes=summary.family.shakes * ((n_active > 1) & may_shake),
-        patience=xp.maximum(whole * afford * _FAILURES_PER_COMPONENT * n_active, 1 + thorough),
-        progress=xp.where(whole, _REAL_GAIN * evidence, _CLEAR_GAIN * evidence),
-        n_active=n_active,
-        whole=whole,
+def _next_kind(state: Progress, budget: Budget, n_active: AnyArray, anneals: int) -> AnyArray:
+    """Return the `Kind` of the next trial.
+
+    Swaps and fresh starts take turns while some merge is cheap. Once none is, distinct components
+    get a second look, and overlapping ones need confirmation by fresh starts.
+    """
+    xp = namespace(state.trial)
+    confirmed = state.confirmations >= budget.confirmations
+    settled = xp.where(state.distinct, state.refusals > 1, confirmed) & (state.refusals > 0)
+    in_time = state.trial < budget.n_init + 2 * budget.patience + 8 * n_active
+    searching = ~settled & (state.failures < budget.patience) & in_time
+    swap = xp.where(state.refusals > 0, state.distinct, ~state.swapped_in_vain)
+    annealing = (state.annealing < anneals) & (state.trial < budget.n_init + 200 + 8 * n_active)
+    kind = xp.where(annealing, int(Kind.ANNEALED), int(Kind.DONE))
+    kind = xp.where(searching, xp.where(swap, int(Kind.SWAP), int(Kind.FRESH)), kind)
+    kind = xp.where(n_active > 1, kind, int(Kind.DONE))
+    return xp.where(state.trial < budget.n_init, int(Kind.FRESH), kind)
+
+
+def _record(
+    state: Progress, kind: AnyArray, proposal: Proposal, run: Run, sketch: Sketch, budget: Budget
+) -> Progress:
+    """Return the state after a trial."""
+    xp, best = namespace(state.trial), state.best
+    fresh, swapped = kind == int(Kind.FRESH), kind == int(Kind.SWAP)
+    scattered = fresh & (_style(state) == int(Style.SCATTERED))
+    refused = swapped & ~proposal.cheap
+    handicap = _small_cluster_penalty(sketch, run) - _small_cluster_penalty(sketch, best)
+    gained = outranks(run, best, _REAL_GAIN + handicap) | (fresh & (state.trial == 0))
+    progressed = outranks(run, best, budget.progress + handicap)
+    agrees = _agree(run, best)
+    moved = gained & ~agrees
+
+    def count(counter: AnyArray, event: AnyArray, reset: AnyArray = np.False_) -> AnyArray:
+        return xp.where(reset, 0, counter).astype(np.int32) + event.astype(np.int32)
+
+    return Progress(
+        best=choose(gained, run, best),
+        trial=state.trial + 1,
+        n_fresh=count(state.n_fresh, fresh),
+        failures=count(
+            state.failures, ~refused & ~progressed, progressed & (kind != int(Kind.ANNEALED))
+        ),
+        confirmations=count(state.confirmations, scattered & (moved | agrees), moved),
+        refusals=count(
+            state.refusals, refused, (moved & (kind != int(Kind.ANNEALED))) | (swapped & ~refused)
+        ),
+        distinct=xp.where(swapped, proposal.distinct, state.distinct),
+        swapped_in_vain=swapped & ~gained,
+        annealing=xp.where(progressed, 0, state.annealing + proposal.effort).astype(np.int32),
     )
-    return budget, [_fresh, _swapped if may_swap else _fresh] + [_shaken] * may_shake
 
 
 def try_starts(
     summary: Problem,
     sketch: Sketch,
     best: Run,
-    n_init: AnyArray,
+    budget: Budget,
     rules: Rules,
-    thorough: AnyArray,
     callback: Callback | None,
 ) -> Progress:
-    """Climb from `n_init` fresh starts, then from changes to the best run while they pay."""
-    xp, margin = namespace(sketch, rules), _REAL_GAIN * to_host(sketch.evidence)
+    """Run EM from fresh starts and from changes to the best run, until that one is trusted."""
+    xp, n_active = namespace(sketch, rules, best), to_host(sketch.active).sum(dtype=np.int32)
     rules = rules._replace(max_iter=xp.minimum(rules.max_iter, _TRIAL_ITERATIONS))
-    budget, proposals = _plan_trials(summary, sketch, best, n_init, thorough)
+    anneals = summary.family.shakes * _is_crowded(sketch, best)
+    if anneals:
+        # There, annealing finds what swaps and fresh starts cannot.
+        budget = budget._replace(patience=xp.minimum(budget.patience, 4))
+    proposers = [_fresh] + [_swapped] * (len(sketch.active) > 1) + [_annealed] * (anneals > 0)
 
     def attempt(state: Progress) -> Progress:
-        kind, best = budget.next_kind(state), state.best
-        run, in_doubt = switch(kind, proposals, summary, sketch, state)
-        unsound, objective, refused, in_doubt = to_host(
-            (best.unsound, best.spot.objective, run.stopped, in_doubt)
-        )
-        bar = xp.where(unsound.any(), rules.bar, objective + margin)
-        run = climb(summary, run, rules._replace(bar=bar), callback)
-        crowded, swapped = _is_crowded(sketch, run), kind == _SWAP
-        handicap = _flattery(sketch, run) - _flattery(sketch, best) if crowded else 0
-        gained = outranks(run, best, margin + handicap)
-        progressed = swapped & outranks(run, best, budget.progress)
-        # K + 1 refusals end the search, or two if every component is plainly needed.
-        refusal = xp.where(in_doubt & budget.whole, 1, budget.n_active // 2 + 1)
-        refusals = xp.where(refused, state.refusals + refusal, state.refusals * ~swapped)
-        return Progress(
-            best=choose(gained | ((kind == _FRESH) & (state.trial == 0)), run, best),
-            trial=state.trial + 1,
-            failures=xp.where(progressed, 0, state.failures + (swapped & ~refused)),
-            refusals=refusals.astype(np.int32),
-            shakes=xp.where(gained, 0, state.shakes + (kind == _SHAKE)),
-            in_doubt=in_doubt,
-        )
+        kind = _next_kind(state, budget, n_active, anneals)
+        proposal = switch(kind, proposers, summary, sketch, state)
+        proposal = Proposal(*proposal[:2], *to_host(proposal[2:]))
+        unsound, objective = to_host((state.best.unsound, state.best.spot.objective))
+        target = xp.where(unsound.any(), rules.target, objective + 3 * _REAL_GAIN)
 
-    zero = np.int32(0)
-    state = Progress(best, zero, zero, zero, zero, np.False_)
-    return repeat(lambda state: budget.next_kind(state) != _DONE, attempt, state)
+        def run_em() -> Run:
+            run = begin_trial(summary, proposal.weights, proposal.params, state.best.history)
+            return climb(summary, run, rules._replace(target=target), callback)
+
+        run = only_if((kind != int(Kind.SWAP)) | proposal.cheap, run_em, state.best)
+        return _record(state, kind, proposal, run, sketch, budget)
+
+    def goes_on(state: Progress) -> AnyArray:
+        return _next_kind(state, budget, n_active, anneals) != int(Kind.DONE)
+
+    return repeat(goes_on, attempt, Progress(best))

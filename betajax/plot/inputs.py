@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from betajax.families import BetaBinomial
 from betajax.fitting.result import FitResult
 from betajax.mixture import Mixture, check_mixture
+from betajax.options import with_failures
 from betajax.prediction import mixture_in
 from betajax.selection import Selection
 from betajax.tracing import to_host
@@ -79,7 +80,7 @@ def family_rows(mixture: Mixture, x: Any, trials: Any) -> Any:
         return x
     table = as_floats(x, np.float64)
     if trials is not None:
-        return _with_failures(table[:, None] if table.ndim == 1 else table, trials)
+        return with_failures(table[:, None] if table.ndim == 1 else table, trials)
     if table.ndim != 2:
         return table
     if table.shape[1] != 2 * (d := mixture.n_columns):
@@ -88,22 +89,6 @@ def family_rows(mixture: Mixture, x: Any, trials: Any) -> Any:
             "failures in turn. If x holds only successes, pass trials=."
         )
     return table.reshape(len(table), d, 2)
-
-
-def _with_failures(successes: np.ndarray, trials: Any) -> np.ndarray:
-    if successes.ndim != 2:
-        raise ValueError(f"With trials=, x holds successes, (N, d); got shape {successes.shape}.")
-    totals = as_floats(trials, np.float64)
-    if totals.shape not in [(), successes.shape[:1], (len(successes), 1), successes.shape]:
-        raise ValueError(
-            f"trials has shape {totals.shape}, but x has shape {successes.shape}. Give one "
-            "number, one a row, or one a row and column."
-        )
-    failures = (totals[:, None] if totals.ndim == 1 else totals) - successes
-    if (failures < 0).any():
-        row, column = np.argwhere(failures < 0)[0]
-        raise ValueError(f"Row {row}, column {column} has more successes than trials.")
-    return np.stack([successes, failures], axis=-1)
 
 
 def unit_rows(
