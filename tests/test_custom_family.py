@@ -9,25 +9,11 @@ from scipy import optimize, special
 
 import betajax as bj
 from tests.helpers import KEY
+from tests.kumaraswamy import Kumaraswamy
 
 TRUTH = np.array([[2.0, 20.0], [9.0, 3.0]])
 A, B = TRUTH[np.arange(1000) % 2].T
 X = (1 - np.random.default_rng(0).random(1000) ** (1 / B)) ** (1 / A)
-
-
-class Kumaraswamy(bj.CustomFamily):
-    def log_density(self, params, x):
-        a, b = params.T
-        return jnp.sum(jnp.log(a * b) + (a - 1) * jnp.log(x) + (b - 1) * jnp.log1p(-(x**a)))
-
-    def guess(self, x, weights):
-        return jnp.stack([jnp.full(x.shape[1], 2.0), -1 / (weights @ jnp.log1p(-(x**2)))], axis=1)
-
-    def unconstrain(self, params):
-        return jnp.log(params)
-
-    def constrain(self, free):
-        return jnp.exp(free)
 
 
 class WithOptimizer(Kumaraswamy):
