@@ -5,12 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from betajax import conjugate, segmentation, special
 from betajax.cells import Cells
-from betajax.chunks import Chunks
-from betajax.coordinates import Unconstrained, constrain, unconstrain
-from betajax.em import Statistics, e_step, em_step, expected_log_likelihood, m_step
+from betajax.data.chunks import Chunks
+from betajax.em import Statistics
+from betajax.em.expectation import e_step
+from betajax.em.maximisation import expected_log_likelihood, m_step
+from betajax.em.online import online_step
+from betajax.em.step import em_step
 from betajax.families import (
     Beta,
     BetaBinomial,
+    Binomial,
     CopulaBeta,
     CustomFamily,
     Dirichlet,
@@ -18,21 +22,24 @@ from betajax.families import (
     Family,
     MultivariateBeta,
 )
-from betajax.fitting.driver import find_cells, fit
+from betajax.fitting.criteria import Criteria, criteria
+from betajax.fitting.fit import find_cells, fit
 from betajax.fitting.result import FitResult, Status
+from betajax.inference.selection import Selection, select
+from betajax.inference.standard_errors import StandardErrors, standard_errors
 from betajax.io import load, save
-from betajax.marginals import cdf, covariance, mean, ppf, sf, thresholds
-from betajax.mixture import Mixture, log_likelihood, log_prob, responsibilities, sample
-from betajax.online import online_step
-from betajax.scoring import Criteria, criteria
+from betajax.mixture import Mixture
+from betajax.mixture.coordinates import Unconstrained, constrain, unconstrain
+from betajax.mixture.density import log_likelihood, log_prob, responsibilities
+from betajax.mixture.marginals import cdf, covariance, mean, ppf, sf, thresholds
+from betajax.mixture.sampling import sample
 from betajax.segmentation import segment
-from betajax.selection import Selection, select
-from betajax.uncertainty import StandardErrors, standard_errors
 
 if TYPE_CHECKING:
     from betajax.estimators import (
         BetaBinomialMixture,
         BetaMixture,
+        BinomialMixture,
         CopulaBetaMixture,
         DirichletMixture,
         DirichletMultinomialMixture,
@@ -45,6 +52,8 @@ __all__ = [
     "BetaBinomial",
     "BetaBinomialMixture",
     "BetaMixture",
+    "Binomial",
+    "BinomialMixture",
     "Cells",
     "Chunks",
     "CopulaBeta",

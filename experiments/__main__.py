@@ -5,7 +5,16 @@ Run as `python -m experiments [data folder]`. Tables and figures go to results/.
 
 from pathlib import Path
 
-from experiments import credit, general, medical, report, segmentation, sentiment, synthetic, tables
+from experiments import report
+from experiments.applications import (
+    credit,
+    general,
+    medical,
+    segmentation,
+    sentiment,
+    synthetic,
+    tables,
+)
 
 
 def main(data: Path | None = None) -> None:

@@ -5,7 +5,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from betajax.programs import make_room
+from betajax.runtime.programs import make_room
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from scipy import integrate, optimize, special, stats
 
 import betajax as bj
-from betajax.cells import Encoding, Traits
-from betajax.families import gaussian_copula, normal_scores, score_tables
+from betajax.cells import Encoding
+from betajax.data.batch import DataFlags
+from betajax.families.copula import gaussian, normal_scores, score_tables
 
 Params = bj.CopulaBeta.Params
 SHAPES = np.array([[[0.6, 6], [8, 5]], [[12, 5], [4, 9]]])
@@ -87,8 +88,8 @@ def test_scores_far_in_the_tails_and_from_the_table():
     shapes = np.array([[[0.05, 0.1]], [[0.5, 300]], [[7, 4]], [[2000, 900]]])
     x = special.expit(np.r_[-600, -200, np.linspace(-12, 12, 201)])[None]
 
-    encoding = Encoding(mixture().cells, Traits())
-    grid = score_tables.nodes(x.dtype, encoding.traits)
+    encoding = Encoding(mixture().cells, DataFlags())
+    grid = score_tables.nodes(x.dtype, encoding.flags)
     points = np.r_[x[0], grid[0]], np.r_[1 - x[0], grid[1]]
 
     @jax.jit
@@ -117,10 +118,10 @@ def test_censored_scores_against_normal_probabilities():
 
     @jax.jit
     def evaluate(correlation):
-        edges = gaussian_copula.Edges(depths, np.zeros_like(depths))
+        edges = gaussian.Edges(depths, np.zeros_like(depths))
         scores = jnp.full((1, *sides.shape), inner)
-        dependence = gaussian_copula.invert(correlation)
-        return gaussian_copula.censored_log_copula(dependence, edges, scores, jnp.array(sides))
+        dependence = gaussian.invert(correlation)
+        return gaussian.censored_log_copula(dependence, edges, scores, jnp.array(sides))
 
     found = np.reshape(evaluate(correlations([rho])), (-1, 4))
     joint = stats.multivariate_normal(cov=correlations([rho])[0])
@@ -274,9 +275,11 @@ def test_a_table_of_levels_gives_the_statistics_of_the_grid(dtype):
     x = np.round(255 * scipy_draw(np.random.default_rng(0), SHAPES[0], RHOS[0], 5000)) / 255
     x = x.astype(dtype)
     model = mixture().replace(cells=bj.find_cells(x))
-    assert model.family.find_traits(x, model.cells) == Traits(True, False, True, few_levels=True)
+    assert model.family.encoder.find_flags(x, model.cells) == DataFlags(
+        True, False, True, few_levels=True
+    )
     nudged = np.r_[x, [[0.5, 0.5]]].astype(dtype)
-    assert not model.family.find_traits(nudged, model.cells).few_levels
+    assert not model.family.encoder.find_flags(nudged, model.cells).few_levels
 
     whole, halves = bj.e_step(model, x), sum(bj.e_step(model, half) for half in np.split(x, 2))
     for found, expected in zip(*map(jax.tree.leaves, (whole, halves)), strict=True):

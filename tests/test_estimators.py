@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
 import betajax as bj
-from betajax import prediction
+from betajax.mixture import prediction
 from tests.helpers import THREE, assert_recovers, beta_log_prob, draw
 
 X = draw(THREE, 1000)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from experiments import credit, general, medical, report, tables
+from experiments import report
+from experiments.applications import credit, general, medical, tables
 
 
 def test_reading_codes_and_gaps(tmp_path):

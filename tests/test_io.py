@@ -14,10 +14,11 @@ from scipy import stats
 
 import betajax as bj
 from betajax import families
-from betajax.cells import measure_cells
+from betajax.cells.detection import measure_cells
 from betajax.families import Beta, BetaBinomial, Dirichlet, DirichletMultinomial, MultivariateBeta
 from betajax.io import load, save
-from betajax.mixture import Mixture, log_prob
+from betajax.mixture import Mixture
+from betajax.mixture.density import log_prob
 
 FIXTURE = Path(__file__).parent / "fixtures" / "mixture_v1.json"
 
@@ -131,8 +132,8 @@ def test_a_file_that_another_program_saved_again(path, encoding):
         ("family", "Dirichlet", "must have shape"),
         ("weights", None, "weights must be an object"),
         ("weights.dtype", "object", "has dtype 'object'"),
-        ("weights.values", [1], "one weight a component"),
-        ("weights.values", 1, "one weight a component"),
+        ("weights.values", [1], "one weight per component"),
+        ("weights.values", 1, "one weight per component"),
         ("weights.values", [0, 0], "no weight is positive"),
         ("weights.values", [-1, 2], "must not be negative"),
         ("weights.values", ["0.3", True], "array of numbers"),

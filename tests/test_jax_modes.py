@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import betajax as bj
-from experiments.problems import Design, random_problem
+from experiments.benchmarks.problems import Design, random_problem
 from tests.helpers import KEY, THREE, beta_log_prob, draw
 
 X = draw(THREE, 1000)

@@ -1,5 +1,6 @@
 """The rules of docs/contributing.md, and the promise that eager calls are compiled whole, once."""
 
+import ast
 import re
 import sys
 from pathlib import Path
@@ -9,27 +10,55 @@ import numpy as np
 import pytest
 
 import betajax as bj
-from betajax import programs
+from betajax import families
+from betajax.runtime import programs
 from tests.helpers import KEY, THREE, draw
 
 PACKAGE = Path(bj.__file__).parent
-BOTTOM_UP = """
-    special programs tracing simplex blocks cells families validation weighting double_precision
-    options sharding chunks
-    mixture prediction em coordinates information online marginals conjugate fitting uncertainty
-    scoring selection segmentation io plot estimators __init__
-"""
+SOURCES = {
+    path.relative_to(PACKAGE).as_posix(): path.read_text("utf-8") for path in PACKAGE.rglob("*.py")
+}
+BOTTOM_UP = [
+    *(["runtime"], ["special"], ["data"], ["cells"], ["families"], ["mixture"], ["em"]),
+    *(["fitting"], ["inference"], ["estimators", "plot", "segmentation", "conjugate"], ["io"]),
+    ["__init__.py"],
+]
 
 
-def test_imports_point_down():
-    ranks = {name: rank for rank, name in enumerate(BOTTOM_UP.split())}
-    for path in PACKAGE.rglob("*.py"):
-        own, source = (
-            path.relative_to(PACKAGE).parts[0].removesuffix(".py"),
-            path.read_text("utf-8"),
-        )
+def test_imports_point_down_and_no_module_is_loose():
+    ranks = {name: rank for rank, layer in enumerate(BOTTOM_UP) for name in layer}
+    for path, source in SOURCES.items():
+        own = path.split("/")[0]
+        assert own in ranks, f"{path} is in no layer"
         for name in re.findall(r"^ *from betajax(?:\.| import )(\w+)", source, re.MULTILINE):
-            assert ranks[name] <= ranks[own], f"{path} imports {name}"
+            assert name == own or ranks[name] < ranks[own], f"{path} imports {name}"
+
+
+def test_only_the_families_test_a_family():
+    """Elsewhere no condition may name a family's class, or read an attribute that is not a method."""
+    kinds = {*families.__all__, "GroupedFamily", "ContinuousFamily", "CountFamily"}
+    for path, source in SOURCES.items():
+        if path.startswith("families/"):
+            continue
+        nodes = list(ast.walk(ast.parse(source)))
+        called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+        conditions = [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp)]
+        conditions += [node for node in nodes if isinstance(node, ast.BoolOp | ast.Compare)]
+        for node in (part for condition in conditions for part in ast.walk(condition)):
+            assert getattr(node, "id", None) not in kinds, f"{path}:{node.lineno}"
+            if (
+                isinstance(node, ast.Attribute)
+                and node.attr != "encoder"
+                and id(node) not in called
+            ):
+                owner = ast.unparse(node.value)
+                assert not owner.endswith(("family", "encoder")), f"{path}:{node.lineno}"
+
+
+def test_only_input_checks_and_the_driver_ask_whether_values_are_traced():
+    allowed = r"(runtime|data)/.*|.*/(inputs|arguments)\.py|special/precision\.py|fitting/solve\.py"
+    for path, source in SOURCES.items():
+        assert re.fullmatch(allowed, path) or not re.search("is_traced|Tracer", source), path
 
 
 @pytest.mark.slow

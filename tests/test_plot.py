@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from betajax import BetaMixture, Criteria, Selection, plot
-from betajax.cells import measure_cells
+from betajax.cells.detection import measure_cells
 from betajax.families import Beta, BetaBinomial, Dirichlet, DirichletMultinomial
 from betajax.fitting.result import FitResult, Status
 from betajax.mixture import Mixture

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import betajax as bj
-from betajax import chunks
+from betajax.data import chunks
+from betajax.fitting.survey import survey
 from tests import local_devices
 from tests.helpers import KEY, ROUNDED, THREE, assert_recovers, draw
 
@@ -38,18 +39,18 @@ def test_chunks_and_memory_maps_reach_the_optimum(tmp_path, monkeypatch):
 def test_chunks_show_the_same_cells_as_the_whole(limit):
     x = np.c_[draw(ROUNDED, 90_000).clip(limit, 1 - limit), X[:90_000], np.full(90_000, 0.3)]
     x[::7, 1] = np.nan
-    seen = chunks.survey(bj.Chunks(np.split(x, 9)), bj.Beta(), None, np.zeros(1, int))
+    seen = survey(bj.Chunks(np.split(x, 9)), bj.Beta.encoder, None, np.zeros(1, int))
     plain = bj.Mixture(bj.Beta(), [1], np.ones((1, 3, 2))).cells
-    chex.assert_trees_all_close(seen.find_cells(bj.Beta(), plain, None), bj.find_cells(x))
+    chex.assert_trees_all_close(seen.find_cells(bj.Beta.encoder, plain, None), bj.find_cells(x))
     assert seen.has_gaps
 
 
 def test_a_rare_column_of_large_chunks_is_not_left_out():
     x = np.random.default_rng(0).random((2_000_000, 3))
     x[12:, 1], x[2:, 2] = np.nan, np.nan
-    seen = chunks.survey(bj.Chunks([x]), bj.Beta(), None, np.zeros(1, int))
+    seen = survey(bj.Chunks([x]), bj.Beta.encoder, None, np.zeros(1, int))
     plain = bj.Mixture(bj.Beta(), [1], np.ones((1, 3, 2))).cells
-    assert seen.find_cells(bj.Beta(), plain, None).varies.tolist() == [True, True, False]
+    assert seen.find_cells(bj.Beta.encoder, plain, None).varies.tolist() == [True, True, False]
 
 
 def test_bad_chunks_are_named():

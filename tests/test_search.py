@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import betajax as bj
-from experiments.problems import Design, random_problem
-from experiments.reliability import shortfall
+from experiments.benchmarks.problems import Design, random_problem
+from experiments.benchmarks.reliability import shortfall
 from tests.helpers import KEY, THREE, draw
 
 BACKGROUND = bj.Mixture(bj.Beta(), [0.3, 0.2, 0.5], [[[6, 14]], [[1, 1]], [[7, 3]]])

@@ -68,7 +68,7 @@ def test_impossible_or_huge_models_are_refused(width, k):
     ("weights", "params", "message"),
     [
         ([1], [[2, 3]], r"\(K, d, 2\)"),
-        ([0.5, 0.5], [[[2, 3]]], "one weight a component"),
+        ([0.5, 0.5], [[[2, 3]]], "one weight per component"),
         ([1], [[[2, -3]]], "positive"),
         ([-1], [[[2, 3]]], "negative"),
         ([0], [[[2, 3]]], "no weight is positive"),

@@ -1,4 +1,4 @@
-"""Bayesian inference for the chances of k classes, under a Dirichlet prior or a mixture of them.
+"""Bayesian inference for k class probabilities, under a Dirichlet prior or a mixture of them.
 
 Classes lie on the last axis, and leading axes broadcast. For two classes, `successes=` and
 `trials=` may replace `counts`. Results have the dtype of the prior. Invalid concrete input raises

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from betajax.data.arguments import as_floats
+from betajax.runtime.tracing import AnyArray, is_traced
 from betajax.special.arguments import common_dtype
 from betajax.special.precision import Precise, lossless_dtype, minus, split
-from betajax.tracing import AnyArray, is_traced
-from betajax.validation import as_floats
 
 
 def require(values: AnyArray, sound: AnyArray, demand: str, shown: AnyArray = None) -> AnyArray:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.blocks import draw_rows
-from betajax.cells import scaling_error
+from betajax.cells.geometry import scaling_error
 from betajax.conjugate.arguments import (
     as_alpha,
     as_counts,
@@ -19,19 +18,19 @@ from betajax.conjugate.arguments import (
     require,
     with_classes,
 )
+from betajax.data.arguments import as_floats, check_count
+from betajax.data.blocks import draw_rows
 from betajax.families import Dirichlet
-from betajax.families.grouped import against_the_rest
+from betajax.families.core.layouts import against_the_rest
 from betajax.mixture import Mixture
-from betajax.options import check_count
-from betajax.prediction import mixture_in
-from betajax.simplex import normalise, totals
+from betajax.mixture.prediction import mixture_in
+from betajax.runtime.arrays import normalise, totals
+from betajax.runtime.tracing import AnyArray
 from betajax.special.arguments import Numbers, common_dtype
 from betajax.special.elementwise import same_rank
 from betajax.special.gamma import lgamma, log_rising, log_ways
 from betajax.special.inverse import quantile
 from betajax.special.precision import Place, Precise, log_share, split
-from betajax.tracing import AnyArray
-from betajax.validation import as_floats
 
 
 def multinomial_log_prob(
@@ -41,12 +40,12 @@ def multinomial_log_prob(
     successes: Numbers | None = None,
     trials: Numbers | None = None,
 ) -> Array:
-    """Return the log-probability of the counts given the chances, with its coefficient.
+    """Return the log-probability of the counts given the probabilities, with its coefficient.
 
     Parameters
     ----------
     p : array_like, shape (..., k)
-        The chances, which sum to 1.
+        The probabilities, which sum to 1.
     counts, successes, trials
         As for `update`, but whole numbers.
 
@@ -57,7 +56,8 @@ def multinomial_log_prob(
     p = with_classes("p", as_given(p))
     p = require(p, (p >= 0) & (p <= 1), "p must lie in [0, 1]")
     total = p.sum(axis=-1, keepdims=True)
-    # The tolerance is float32's in any dtype, since chances are often computed or stored in it.
+    # The tolerance is float32's in any dtype, since probabilities are often computed or stored in
+    # it.
     p = require(p, abs(total - 1) <= scaling_error(np.float32), "p must sum to 1", shown=total)
     dtype = common_dtype(p)
     counts = as_counts(counts, successes, trials, dtype, whole=True)
@@ -71,7 +71,7 @@ def mle(
     successes: Numbers | None = None,
     trials: Numbers | None = None,
 ) -> Array:
-    """Return the maximum-likelihood chances, nᵢ/n. An unseen class gets 0.
+    """Return the maximum-likelihood probabilities, nᵢ/n. An unseen class gets 0.
 
     Parameters
     ----------
@@ -138,7 +138,7 @@ def posterior_mode(
     successes: Numbers | None = None,
     trials: Numbers | None = None,
 ) -> Array:
-    """Return the most probable chances, (..., k), in proportion to αᵢ + nᵢ − 1.
+    """Return the most probable probabilities, (..., k), in proportion to αᵢ + nᵢ − 1.
 
     A class with αᵢ + nᵢ ≤ 1 gets 0, where its density is highest. If that holds for every class
     the density has no peak, and the result is NaN. The arguments are those of `update`.
@@ -153,7 +153,7 @@ def posterior_covariance(
     successes: Numbers | None = None,
     trials: Numbers | None = None,
 ) -> Array:
-    """Return the covariance matrix of the chances, (..., k, k), for the arguments of `update`."""
+    """Return the probabilities' covariance matrix, (..., k, k), for the arguments of `update`."""
     return _covariance(update(alpha, counts, successes=successes, trials=trials))
 
 
@@ -165,7 +165,7 @@ def credible_interval(
     successes: Numbers | None = None,
     trials: Numbers | None = None,
 ) -> tuple[Array, Array]:
-    """Return each chance's equal-tailed posterior interval.
+    """Return each probability's equal-tailed posterior interval.
 
     Parameters
     ----------
@@ -191,7 +191,7 @@ def sample_posterior(
     successes: Numbers | None = None,
     trials: Numbers | None = None,
 ) -> Array:
-    """Draw chances from the posterior. The draws are differentiable in `alpha`.
+    """Draw probabilities from the posterior. The draws are differentiable in `alpha`.
 
     Parameters
     ----------
@@ -216,7 +216,7 @@ def log_evidence(
     successes: Numbers | None = None,
     trials: Numbers | None = None,
 ) -> Array:
-    """Return the log-probability of the counts, (...), with the chances integrated out.
+    """Return the log-probability of the counts, (...), with the probabilities integrated out.
 
     It includes the multinomial coefficient. The arguments are those of `update`, but the counts
     are whole numbers.
@@ -257,8 +257,8 @@ def _covariance(shapes: Array) -> Array:
 @jax.jit
 def _interval(shapes: Array, outside: Array) -> tuple[Array, Array]:
     pairs = against_the_rest(shapes)
-    chances = jnp.stack([outside / 2, 1 - outside / 2])
-    ends = quantile(pairs[..., :1], pairs[..., 1:], Place(chances, chances[::-1]))
+    probabilities = jnp.stack([outside / 2, 1 - outside / 2])
+    ends = quantile(pairs[..., :1], pairs[..., 1:], Place(probabilities, probabilities[::-1]))
     return ends[..., 0], ends[..., 1]
 
 

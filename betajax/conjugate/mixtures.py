@@ -8,24 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax import marginals
 from betajax.cells import plain_cells
-from betajax.conjugate.arguments import (
-    as_alpha,
-    as_counts,
-    as_share,
-    match_shapes,
-)
+from betajax.conjugate.arguments import as_alpha, as_counts, as_share, match_shapes
 from betajax.conjugate.dirichlet import log_marginal
 from betajax.families import Dirichlet
-from betajax.families.counts import count_family
-from betajax.families.grouped import against_the_rest
-from betajax.mixture import Mixture, assemble, log_weights
-from betajax.prediction import mixture_in
-from betajax.simplex import normalise
+from betajax.families.core.layouts import against_the_rest
+from betajax.families.counts import predictive_family
+from betajax.mixture import Mixture, assemble, marginals
+from betajax.mixture.prediction import mixture_in
+from betajax.mixture.scorer import log_weights
+from betajax.runtime.arrays import normalise
+from betajax.runtime.tracing import AnyArray, certainly
 from betajax.special.arguments import Numbers, common_dtype
 from betajax.special.elementwise import same_rank
-from betajax.tracing import AnyArray, is_traced
 
 Model: TypeAlias = Any
 """A `Mixture`, or a `FitResult`, a `Selection` or a fitted estimator that holds one."""
@@ -88,8 +83,7 @@ def predictive(mixture: Model) -> Mixture:
         Of `BetaBinomial` or `DirichletMultinomial`, with the same weights and shapes.
     """
     mixture = _as_prior(mixture)
-    counted = count_family(mixture.family)
-    assert counted is not None
+    counted = predictive_family(mixture.family, mixture.params, mixture.weights.ndim - 1)
     cells = plain_cells(mixture.cells.step.shape, mixture.params.dtype)
     return assemble(counted, mixture.weights, mixture.params, cells)
 
@@ -143,20 +137,13 @@ def _as_prior(model: Model) -> Mixture:
         raise TypeError(
             f"Expected a Mixture, FitResult, Selection or fitted estimator; got {type(model)}."
         )
-    rank = mixture.weights.ndim
-    if count_family(mixture.family) is None or mixture.params.shape[rank:-1] not in [(), (1,)]:
-        raise ValueError(
-            "A conjugate prior is a Dirichlet or one-column Beta mixture; got "
-            f"{mixture.family} with {mixture.n_columns} column(s)."
-        )
+    predictive_family(mixture.family, mixture.params, mixture.weights.ndim - 1)
     bounds = mixture.cells.bounds
-    if not is_traced(bounds):
-        low, high = np.moveaxis(np.asarray(bounds), -1, 0)
-        if low.any() or not np.isin(high, [1, 100]).all():
-            raise ValueError(
-                "A conjugate prior describes chances, so its bounds must be (0, 1) or (0, 100); "
-                f"got {np.asarray(bounds).tolist()}."
-            )
+    if certainly(lambda ends: (ends[..., 0] != 0) | ~np.isin(ends[..., 1], [1, 100]), bounds):
+        raise ValueError(
+            "A conjugate prior describes probabilities, so its bounds must be (0, 1) or (0, 100); "
+            f"got {np.asarray(bounds).tolist()}."
+        )
     return mixture
 
 

@@ -5,6 +5,7 @@ from betajax.estimators.copula import CopulaBetaMixture
 from betajax.estimators.mixtures import (
     BetaBinomialMixture,
     BetaMixture,
+    BinomialMixture,
     DirichletMixture,
     DirichletMultinomialMixture,
     MultivariateBetaMixture,
@@ -13,6 +14,7 @@ from betajax.estimators.mixtures import (
 __all__ = [
     "BetaBinomialMixture",
     "BetaMixture",
+    "BinomialMixture",
     "CopulaBetaMixture",
     "DirichletMixture",
     "DirichletMultinomialMixture",

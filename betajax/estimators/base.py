@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import dataclasses
 import warnings
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -13,17 +14,20 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 from tqdm import tqdm
 
+from betajax.data.arguments import check_count
+from betajax.em.online import online_step
+from betajax.estimators.docstrings import complete_docstring
 from betajax.estimators.fitted import FittedMixture, to_numpy
 from betajax.estimators.training import Training
-from betajax.fitting.driver import fit
-from betajax.fitting.job import MAX_ITER, N_INIT, TOL
+from betajax.fitting.fit import fit
+from betajax.fitting.options import MAX_ITER, N_INIT, TOL, FitOptions
 from betajax.fitting.result import FitResult, Status
-from betajax.mixture import Mixture, component_means, score_rows, take_in
-from betajax.online import online_step
-from betajax.options import check_count
-from betajax.selection import fitting_shape_prior, select
+from betajax.inference.selection import fitting_shape_prior, select
+from betajax.mixture import Mixture
+from betajax.mixture.density import score_rows
+from betajax.mixture.inputs import read_points
+from betajax.mixture.marginals import component_means
 
-_FITTING_OPTIONS = ("n_init", "tol", "max_iter", "accelerate", "bounds", "resolution", "cells")
 _MODEL_OPTIONS = ("weight_kind", "weight_concentration_prior", "shape_prior")
 _AUTO_PATIENCE = 3
 _ROWS_PER_DEVICE = 50_000
@@ -35,53 +39,17 @@ class MixtureEstimator(FittedMixture):
 
     Float32 data is computed in float32, and all other data in float64, whatever JAX's global
     setting. Results are NumPy arrays. A fit that fails or is interrupted changes nothing.
-
-    Parameters
-    ----------
-    n_components : int or "auto", default 1
-        With "auto", K = 1, 2, … are tried until three in a row fail to improve `criterion`.
-    criterion : {"mml", "bic", "aic", "icl", "laplace", "cv"}, default "mml"
-    max_components : int, default 32
-        The largest K that "auto" tries.
-    n_init, tol, max_iter, accelerate, bounds, resolution, cells
-        As for `betajax.fit`. Note that `tol` is in nats of the total log-likelihood.
-    weight_kind, weight_concentration_prior, shape_prior
-        As for `betajax.fit`.
-    init : Mixture, optional
-        A mixture to start from.
-    fixed : array_like of bool, shape (K,), optional
-        The components of `init` whose parameters stay as they are.
-    warm_start : bool, default False
-        Start from the previous fit, if it has the right number of components.
-    random_state : int, RandomState or None
-    verbose : int, default 0
-        If positive, show a progress bar.
-
-    Attributes
-    ----------
-    mixture_ : Mixture
-        The fitted model, for the functions of `betajax`.
-    n_components_ : int
-    weights_ : ndarray, shape (K,)
-    shapes_ : ndarray
-        The family's shapes: (K, d, 2), (K, d) or (K, d + 1).
-    means_ : ndarray, shape (K, d)
-        In the units of the data; for counts, the mean proportions.
-    status_ : Status
-    converged_ : bool
-    n_iter_ : int
-    log_likelihood_ : float
-        The total over the training data.
-    lower_bound_ : float
-        The same for each row on average, as in `GaussianMixture`.
-    log_likelihood_history_ : ndarray, shape (n_iter_,)
-    selection_ : Selection or None
-        With "auto", every candidate's fit and criteria.
-    n_features_in_, feature_names_in_
-        As in scikit-learn.
+    Each subclass describes the parameters and the attributes in full.
     """
 
     _running: Any
+    _params_name: ClassVar[str] = "shapes"
+    """What the first part of `params` holds. The attribute of that name gives it."""
+    _input_tags: ClassVar[dict[str, bool]] = {}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__doc__ = cls.__doc__ and complete_docstring(cls.__doc__)
 
     def __init__(
         self,
@@ -126,8 +94,7 @@ class MixtureEstimator(FittedMixture):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = self.family.takes_sparse
-        tags.input_tags.allow_nan = self.family.takes_gaps
+        tags.input_tags = dataclasses.replace(tags.input_tags, **self._input_tags)
         return tags
 
     def fit(
@@ -152,7 +119,7 @@ class MixtureEstimator(FittedMixture):
         sample_weight, labels, row_prior : optional
             As for `betajax.fit`.
         **layout
-            `trials`, for `BetaBinomialMixture`. Every method that takes `X` takes it.
+            `trials`, for successes out of trials. Every method that takes `X` takes it.
 
         Returns
         -------
@@ -180,7 +147,7 @@ class MixtureEstimator(FittedMixture):
         if labels is None and row_prior is None:
             return self.predict(X, **layout)
         with self._reading(X, layout) as x:
-            given = take_in(self.mixture_, x, labels=labels, row_prior=row_prior)
+            given = read_points(self.mixture_, x, labels=labels, row_prior=row_prior)
             return np.array(score_rows(*given, "labels"), np.intp)
 
     def partial_fit(
@@ -211,8 +178,9 @@ class MixtureEstimator(FittedMixture):
             model["shape_prior"] = fitting_shape_prior(
                 self.family, self.criterion, self.shape_prior
             )
-        options = {name: getattr(self, name) for name in _FITTING_OPTIONS} | model | per_row
-        options["family"] = self.family
+        names = FitOptions.__dataclass_fields__.keys() - {"init", "fixed"}
+        options = {name: value for name, value in vars(self).items() if name in names}
+        options |= model | per_row | {"family": self.family}
         with self._reading(X, layout, reset=not warm) as x, self._progress() as options["callback"]:
             devices = jax.local_devices()
             if x.shape[0] >= _ROWS_PER_DEVICE * len(devices):
@@ -259,7 +227,7 @@ class MixtureEstimator(FittedMixture):
         self.mixture_ = mixture
         self.n_components_ = mixture.n_components
         self.weights_ = mixture.weights
-        self.shapes_ = jax.tree.leaves(mixture.params)[0]
+        setattr(self, f"{self._params_name}_", jax.tree.leaves(mixture.params)[0])
         self.means_ = np.array(component_means(mixture))
 
     def _warn(self, result: FitResult) -> None:

@@ -21,21 +21,17 @@ from sklearn.utils.metadata_routing import (
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_method_params, check_is_fitted, has_fit_parameter
 
-from betajax.cells import plain_cells
+from betajax.cells import new_cells
+from betajax.data.weights import are_frequencies, as_weights, check_weight_kind, weigh
 from betajax.estimators.base import MixtureEstimator
 from betajax.estimators.fitted import read_table
-from betajax.families.base import Prior
-from betajax.fitting.driver import find_cells
-from betajax.tracing import PyTree
-from betajax.validation import as_weights
-from betajax.weighting import are_frequencies, check_weight_kind, weigh
-
-WEAK_SHAPE_PRIOR = (0.1, 0.1)
-"""Stands in for maximum likelihood where a class has only one value of some column."""
+from betajax.families.protocols import Prior
+from betajax.fitting.fit import find_cells
+from betajax.runtime.tracing import PyTree
 
 
 class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
-    """One mixture a class, combined by Bayes' rule.
+    """One mixture per class, combined by Bayes' rule.
 
     All classes share the rounding steps and edge cells of the whole training set, which makes
     their densities comparable. Maximum likelihood would let a column that never varies within a
@@ -154,8 +150,9 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
             estimator = clone(template)
             if label in sizes:
                 estimator.set_params(n_components=sizes[label])
-            if _lacks_shape_prior(estimator) and (varies & ~_varies(table[rows])).any():
-                estimator.set_params(shape_prior=WEAK_SHAPE_PRIOR)
+            no_prior = isinstance(estimator, MixtureEstimator) and estimator.shape_prior is None
+            if no_prior and (varies & ~_varies(table[rows])).any():
+                estimator.set_params(shape_prior=estimator.family.weak_shape_prior)
             options = _check_method_params(table, params, rows)
             try:
                 self.estimators_.append(estimator.fit(_safe_indexing(X, rows), **options))
@@ -250,11 +247,11 @@ def _has_missing_values(estimator: Any, table: Any) -> bool:
     if not isinstance(estimator, MixtureEstimator) or issparse(table):
         return False
     rows = estimator._rows(table)
-    return estimator.family.find_traits(rows, plain_cells(rows.shape[1:2], rows.dtype)).gaps
+    return estimator.family.encoder.find_flags(rows, new_cells(rows, None)).missing
 
 
 def _pool_scarce_columns(estimators: list[Any]) -> None:
-    """Give a component with a handful of values in a column the shapes of all the classes there."""
+    """Give a component with only a few values in a column the shapes of all the classes there."""
     first = estimators[0]
     family, cells, dtype = first.family, first.mixture_.cells, first.weights_.dtype
 
@@ -274,16 +271,8 @@ def _pool_scarce_columns(estimators: list[Any]) -> None:
             estimator._keep(estimator.mixture_.replace(params=shapes))
 
 
-def _lacks_shape_prior(estimator: Any) -> bool:
-    return (
-        isinstance(estimator, MixtureEstimator)
-        and estimator.family.takes_shape_prior
-        and estimator.shape_prior is None
-    )
-
-
 def _varies(table: Any) -> np.ndarray:
-    """Tell which columns hold more than one value, gaps aside."""
+    """Tell which columns hold more than one value, missing values aside."""
     if issparse(table):
         return (table.max(axis=0) - table.min(axis=0)).toarray().ravel() > 0
     table = np.asfortranarray(table)  # Short rows are slow to reduce.

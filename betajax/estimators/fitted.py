@@ -11,16 +11,17 @@ from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils import check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from betajax import marginals
+from betajax.data.arguments import as_column, check_count
+from betajax.data.validation import InvalidValueError
+from betajax.data.weights import as_weights
 from betajax.estimators.summary import Summary, summarise
 from betajax.estimators.training import Training
-from betajax.families.base import Family
-from betajax.mixture import Mixture, sample
-from betajax.options import as_column, check_count
-from betajax.prediction import predict
-from betajax.scoring import Criteria, criteria
-from betajax.uncertainty import StandardErrors, count_coordinates, standard_errors
-from betajax.validation import InvalidValueError, as_weights
+from betajax.families.protocols import Family
+from betajax.fitting.criteria import Criteria, criteria
+from betajax.inference.standard_errors import StandardErrors, count_coordinates, standard_errors
+from betajax.mixture import Mixture, marginals
+from betajax.mixture.prediction import predict
+from betajax.mixture.sampling import sample
 
 _SUMMARY_PARAMETERS = 200
 
@@ -33,6 +34,7 @@ class FittedMixture(DensityMixin, BaseEstimator):
     weights_: np.ndarray
     random_state: Any
     _training: Training
+    _allows_3d: ClassVar[bool] = False
 
     def _key(self) -> jax.Array:
         return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
@@ -43,7 +45,7 @@ class FittedMixture(DensityMixin, BaseEstimator):
 
     def _table(self, X: Any, reset: bool, dtype: Any) -> Any:
         """Check the form of `X`. A subclass may take keywords that say how it is laid out."""
-        table = read_table(self, X, reset=reset, dtype=dtype, allow_nd=self.family.row_rank > 1)
+        table = read_table(self, X, reset=reset, dtype=dtype, allow_nd=self._allows_3d)
         # A memory map stays one, so that it is read piece by piece.
         return X if isinstance(X, np.memmap) and X.dtype == table.dtype else table
 
@@ -153,8 +155,8 @@ class FittedMixture(DensityMixin, BaseEstimator):
             return to_numpy(question(self.mixture_, *args, **options))
 
     def _ask_about(self, question: Any, X: ArrayLike, **options: Any) -> np.ndarray:
-        """Call a function of the fitted mixture and of one value a column."""
-        if hasattr(X, "columns") and self.family.row_rank == 1:
+        """Call a function of the fitted mixture and of one value per column."""
+        if hasattr(X, "columns") and not self._allows_3d:
             validate_data(self, X, reset=False, skip_check_array=True)
         return self._ask(question, np.asarray(X), **options)
 

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from betajax.scoring import Criteria
-from betajax.uncertainty import StandardErrors
+from betajax.fitting.criteria import Criteria
+from betajax.inference.standard_errors import StandardErrors
 
 _MOST_COLUMNS = 30
 
@@ -36,20 +36,20 @@ def summarise(
             )
         )
 
-    d = model.means_.shape[1]
+    d, values = model.means_.shape[1], jax.tree.leaves(model.mixture_.params)[0]
     names = names or [f"x{j}" for j in range(d)]
     # Shapes beyond the columns' own belong to the component as a whole.
-    names += ["(shared)"] * (model.shapes_.shape[1] - d)
+    names += ["(shared)"] * (values.shape[1] - d)
     shape_errors = None if errors is None else jax.tree.leaves(errors.params)[0]
     width = max(map(len, names[:_MOST_COLUMNS]))
+    header = f"  {'':{width}}  {'mean':>10}  {model._params_name}"
     for k in range(model.n_components_):
         weight = _number(model.weights_, None if errors is None else errors.weights, k)
-        lines += ["", f"Component {k}: weight {weight}", f"  {'':{width}}  {'mean':>10}  shapes"]
+        lines += ["", f"Component {k}: weight {weight}", header]
         for j, name in enumerate(names[:_MOST_COLUMNS]):
             mean = f"{model.means_[k, j]:.4g}" if j < d else ""
             shapes = (
-                _number(model.shapes_, shape_errors, (k, j, *p))
-                for p in np.ndindex(model.shapes_.shape[2:])
+                _number(values, shape_errors, (k, j, *p)) for p in np.ndindex(values.shape[2:])
             )
             lines.append(f"  {name:{width}}  {mean:>10}  {',  '.join(shapes)}")
         if len(names) > _MOST_COLUMNS:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from betajax.validation import as_floats, is_sparse
+from betajax.data.arguments import as_floats
+from betajax.data.tables import is_sparse
 
 _VALUES_AT_ONCE = 2**20
 

@@ -1,16 +1,18 @@
 """The component distributions. No code outside this package branches on a family."""
 
-from betajax.families.base import Family
 from betajax.families.beta import Beta
+from betajax.families.binomial import Binomial
 from betajax.families.copula import CopulaBeta
 from betajax.families.counts import BetaBinomial, DirichletMultinomial
 from betajax.families.custom import CustomFamily
 from betajax.families.dirichlet import Dirichlet
 from betajax.families.multivariate_beta import MultivariateBeta
+from betajax.families.protocols import Family
 
 __all__ = [
     "Beta",
     "BetaBinomial",
+    "Binomial",
     "CopulaBeta",
     "CustomFamily",
     "Dirichlet",

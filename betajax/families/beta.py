@@ -1,16 +1,38 @@
-"""Independent Beta distributions, one a column."""
+"""Independent Beta distributions, one per column."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.blocks import FILLER
-from betajax.cells import Cells, Encoding, edge_widths, half_widths, mean_log_shift
-from betajax.families.base import Rule
-from betajax.families.continuous import ContinuousFamily, Logs, classify, refuse_total_count
-from betajax.families.draws import log_gamma
-from betajax.tracing import AnyArray
+from betajax.cells import Cells, Encoding
+from betajax.cells.geometry import classify, edge_widths, half_widths, mean_log_shift
+from betajax.families.core.continuous import ContinuousFamily
+from betajax.families.core.continuous_encoder import ContinuousEncoder, Logs
+from betajax.families.core.draws import log_gamma
+from betajax.families.core.layouts import Pairs
+
+
+class BetaEncoder(ContinuousEncoder):
+    """Reads each column as the two parts x and 1 − x."""
+
+    layout = Pairs()
+    takes_missing = True
+
+    def logs(self, columns: Array, encoding: Encoding) -> Logs:
+        """Return log x and log(1 − x)."""
+        observed, edges, inside = classify(columns, encoding)
+        x = jnp.where(inside, columns, self.padding)
+        sides = [jnp.log(x), jnp.log1p(-x)]
+        if encoding.flags.ties:
+            half = half_widths(x, encoding.cells.step)
+            sides = [sides[0] + mean_log_shift(half / x), sides[1] + mean_log_shift(half / (1 - x))]
+        parts = jnp.stack([jnp.where(inside, side, 0) for side in sides], axis=1)
+        return Logs(parts, -parts.sum(axis=(0, 1)), edges.reshape(-1, x.shape[1]), observed)
+
+    def parts(self, logs: Array, edges: Array | None) -> Array:
+        """Return x and 1 − x."""
+        return jnp.exp(logs) * (1 if edges is None else 1 - edges.reshape(logs.shape))
 
 
 class Beta(ContinuousFamily):
@@ -19,32 +41,13 @@ class Beta(ContinuousFamily):
     `params` has shape (K, d, 2). Exact zeros and ones are censored, and NaN entries are left out.
     """
 
-    paired = True
-    takes_gaps = True
-
-    def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
-        """Refuse values outside the bounds."""
-        return [self.range_rule(x, cells)]
-
-    def logs(self, columns: Array, encoding: Encoding) -> Logs:
-        """Return log x and log(1 − x)."""
-        observed, edges, inside = classify(columns, encoding)
-        x = jnp.where(inside, columns, FILLER)
-        sides = [jnp.log(x), jnp.log1p(-x)]
-        if encoding.traits.ties:
-            half = half_widths(x, encoding.cells.step)
-            sides = [sides[0] + mean_log_shift(half / x), sides[1] + mean_log_shift(half / (1 - x))]
-        parts = jnp.stack([jnp.where(inside, side, 0) for side in sides], axis=1)
-        return Logs(parts, -parts.sum(axis=(0, 1)), edges.reshape(-1, x.shape[1]), observed)
+    encoder = BetaEncoder("Beta")
+    layout = encoder.layout
 
     def edge_cells(self, shapes: Array, cells: Cells) -> tuple[Array, Array]:
         """Return (a, b) for each lower edge and (b, a) for each upper one."""
         pairs = jnp.stack([shapes, shapes[..., ::-1]], axis=2)
         return pairs.reshape(len(shapes), -1, 2), edge_widths(cells).ravel()
-
-    def shares(self, parts: Array, edges: Array | None) -> Array:
-        """Return x and 1 − x."""
-        return jnp.exp(parts) * (1 if edges is None else 1 - edges.reshape(parts.shape))
 
     def describe_constants(self, params: Array, cells: Cells) -> Array:
         """Give every component the same narrow Beta for a constant column."""
@@ -66,6 +69,5 @@ class Beta(ContinuousFamily):
 
     def sample(self, key: Array, params: Array, total_count: Array | None) -> Array:
         """Draw one row from each of the components in `params`."""
-        refuse_total_count(self, total_count)
         logs = log_gamma(key, params)
         return jax.nn.sigmoid(logs[..., 0] - logs[..., 1])

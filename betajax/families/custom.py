@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,11 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from betajax.cells import Cells, Encoding
-from betajax.families.base import Family, Prior, Rule, flatten_components, standardise
-from betajax.simplex import dot
-from betajax.tracing import AnyArray, PyTree, where_leading
+from betajax.data.batch import DataFlags
+from betajax.data.validation import Rule
+from betajax.families.protocols import Encoder, Family, GradientStep, Prior, SearchHints
+from betajax.runtime.arrays import dot, standardise, where_leading
+from betajax.runtime.tracing import AnyArray, PyTree
 
 _LONGEST_STEP = 1.0
 _FAR = 30
@@ -27,6 +29,23 @@ class Scores(NamedTuple):
     outer: Array
 
 
+class CubeEncoder(Encoder):
+    """Reads rows that lie strictly inside their bounds, and leaves them as they are."""
+
+    def rules(self, x: AnyArray, cells: Cells, flags: DataFlags) -> list[Rule]:
+        """Refuse whatever is not strictly inside the bounds."""
+        complaint = f"but {self.name} needs values strictly inside its bounds."
+        return [Rule(~((x > 0) & (x < 1)), complaint)]
+
+    def features(self, x: Array, encoding: Encoding) -> tuple[Array, Array]:
+        """Return the rows as they are."""
+        return x, jnp.full(len(x), -jnp.log(encoding.cells.span).sum())
+
+    def embed(self, features: Array, weights: Array, encoding: Encoding) -> Array:
+        """Return the standardised columns."""
+        return standardise(features.T, weights)
+
+
 class CustomFamily(Family):
     """The base class for your own family on the open unit cube, or inside `bounds`.
 
@@ -36,9 +55,13 @@ class CustomFamily(Family):
     or else override `n_columns`. Define `means` and `sample` too if you want them.
     """
 
-    exact_m_step = False
-    takes_shape_prior = False
-    cost: ClassVar[float] = 30
+    hints = SearchHints(cost=30)
+    step_rule = GradientStep()
+
+    @property
+    def encoder(self) -> Encoder:
+        """What reads the family's rows."""
+        return CubeEncoder(type(self).__name__)
 
     @abc.abstractmethod
     def log_density(self, params: PyTree, x: Array) -> Array:
@@ -47,6 +70,14 @@ class CustomFamily(Family):
     @abc.abstractmethod
     def guess(self, x: Array, weights: Array) -> PyTree:
         """Return rough parameters of one component for rows, (N, d), whose weights sum to 1."""
+
+    @abc.abstractmethod
+    def unconstrain(self, params: PyTree) -> PyTree:
+        """Map one component's parameters to coordinates that may take any real value."""
+
+    @abc.abstractmethod
+    def constrain(self, free: PyTree) -> PyTree:
+        """Invert `unconstrain`."""
 
     def optimizer(self) -> PyTree:
         """Return the optax transformation for a step. It starts from a fresh state each time.
@@ -58,8 +89,9 @@ class CustomFamily(Family):
 
         return optax.chain(optax.clip_by_global_norm(_LONGEST_STEP), optax.sgd(1.0))
 
-    def check(self, dtype: Any) -> None:
+    def check(self, dtype: Any, shape_prior: Any) -> None:
         """Refuse an optimizer that does not move against the gradient of the loss."""
+        super().check(dtype, shape_prior)
         if type(self).optimizer is CustomFamily.optimizer:
             return
         with jax.ensure_compile_time_eval():
@@ -82,18 +114,18 @@ class CustomFamily(Family):
         """Return the width of the data."""
         return jax.tree.leaves(params)[0].shape[batch_rank + 1]
 
-    def rules(self, x: AnyArray, cells: Cells) -> list[Rule]:
-        """Refuse whatever is not strictly inside the bounds."""
-        return [Rule(~((x > 0) & (x < 1)), f"but {self} needs values strictly inside its bounds.")]
+    def to_coordinates(self, params: PyTree) -> PyTree:
+        """Apply `unconstrain` to each component."""
+        return jax.vmap(self.unconstrain)(params)
 
-    def features(self, x: Array, encoding: Encoding) -> tuple[Array, Array]:
-        """Return the rows as they are."""
-        return x, jnp.full(len(x), -jnp.log(encoding.cells.span).sum())
+    def from_coordinates(self, coordinates: PyTree) -> PyTree:
+        """Apply `constrain` to each component."""
+        return jax.vmap(self.constrain)(coordinates)
 
     def natural(self, params: PyTree, cells: Cells) -> Scores:
         """Return the unconstrained parameters, in which the tangent is linear."""
-        free = jax.vmap(self.unconstrain)(params)
-        flat = flatten_components(free)
+        free = self.to_coordinates(params)
+        flat = _flatten(free)
         return Scores(free, jnp.zeros((*flat.shape, flat.shape[1]), flat.dtype))
 
     def _free_log_density(self, free: PyTree, row: Array) -> Array:
@@ -104,17 +136,20 @@ class CustomFamily(Family):
         densities = _each_with_each(self._free_log_density)(coefficients.gradient, features)
         return jnp.maximum(densities, -(float(np.finfo(densities.dtype).max) ** 0.5))
 
-    def pull_back(self, coefficients: Scores, features: Array, members: Array) -> Scores:
+    def pull_back(self, coefficients: Scores, features: Array, responsibilities: Array) -> Scores:
         """Sum the rows' gradients, and their outer products, which estimate the information."""
         rows = _each_with_each(jax.grad(self._free_log_density))(coefficients.gradient, features)
         # Far from a component, the gradient may overflow where the responsibility has underflowed.
-        rows = jax.tree.map(lambda leaf: where_leading(members == 0, 0, leaf), rows)
-        flat = jax.vmap(flatten_components)(rows)
+        rows = jax.tree.map(lambda leaf: where_leading(responsibilities == 0, 0, leaf), rows)
+        flat = jax.vmap(_flatten)(rows)
         return Scores(
             jax.tree.map(
-                lambda leaf: jnp.einsum("kb,kb...->k...", members, leaf, precision="highest"), rows
+                lambda leaf: jnp.einsum(
+                    "kb,kb...->k...", responsibilities, leaf, precision="highest"
+                ),
+                rows,
             ),
-            jnp.einsum("kb,kbp,kbq->kpq", members, flat, flat, precision="highest"),
+            jnp.einsum("kb,kbp,kbq->kpq", responsibilities, flat, flat, precision="highest"),
         )
 
     def maximise(self, params: PyTree, sums: Scores, cells: Cells, prior: Prior) -> PyTree:
@@ -128,7 +163,7 @@ class CustomFamily(Family):
 
         return self._step(params, sums, transform)
 
-    def hasten(self, params: PyTree, updated: PyTree, sums: Scores, counts: Array) -> PyTree:
+    def over_relax(self, params: PyTree, updated: PyTree, sums: Scores, counts: Array) -> PyTree:
         """Go the whole natural gradient. The stop rule would take a short step for convergence."""
         return self._step(params, sums, lambda step, *_: _shorten(step, _LONGEST_STEP))
 
@@ -143,30 +178,29 @@ class CustomFamily(Family):
 
         return jax.vmap(improve)(params, sums)
 
-    def start(self, features: Array, members: Array, weights: Array, encoding: Encoding) -> PyTree:
+    def start(
+        self, features: Array, responsibilities: Array, weights: Array, encoding: Encoding
+    ) -> PyTree:
         """Guess each set's parameters. A little of all the data steadies the small sets."""
-        sets = members + weights[None] / weights.sum() / (1 + members.sum(axis=1, keepdims=True))
+        counts = responsibilities.sum(axis=1, keepdims=True)
+        sets = responsibilities + weights[None] / weights.sum() / (1 + counts)
         return jax.vmap(self.guess, (None, 0))(features, sets / sets.sum(axis=1, keepdims=True))
-
-    def embed(self, features: Array, weights: Array, encoding: Encoding) -> Array:
-        """Return the standardised columns."""
-        return standardise(features.T, weights)
 
     def collapsed(self, params: PyTree, cells: Cells) -> Array:
         """Tell which components have run off towards infinity."""
-        return (jnp.abs(flatten_components(jax.vmap(self.unconstrain)(params))) > _FAR).any(axis=1)
-
-    def n_parameters(self, params: PyTree, cells: Cells) -> Array:
-        """Return the number of unconstrained parameters of one component."""
-        return jnp.asarray(flatten_components(jax.vmap(self.unconstrain)(params)).shape[1])
+        return (jnp.abs(_flatten(self.to_coordinates(params))) > _FAR).any(axis=1)
 
     def sort_keys(self, params: PyTree) -> Array:
-        """Return rough means, from the density at evenly scattered points."""
+        """Return rough means, from the density at fixed, uniformly scattered points."""
         d, dtype = self.n_columns(params), jax.tree.leaves(params)[0].dtype
-        strides = np.sqrt(np.arange(d) ** 2 * 4 + 8 * np.arange(d) + 5)
-        points = (np.arange(1, 2049)[:, None] * strides % 1).clip(1e-4, 1 - 1e-4).astype(dtype)
+        points = np.random.default_rng(0).uniform(1e-4, 1 - 1e-4, (4096, d)).astype(dtype)
         densities = _each_with_each(self.log_density)(params, points)
         return dot(jax.nn.softmax(densities, axis=1), points)
+
+
+def _flatten(tree: PyTree) -> Array:
+    """Join the leaves into one matrix, keeping their first axis."""
+    return jnp.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)])
 
 
 def _shorten(step: Array, longest: Array | float) -> Array:

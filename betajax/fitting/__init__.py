@@ -1,1 +1,5 @@
-"""From data to a fitted mixture: starts, acceleration and the loop that drives EM."""
+"""From data to a fitted mixture.
+
+The data goes forward once:
+validate (`inputs`) → encode (`problem`) → `search` → finish (`solve`) → report (`result`).
+"""

@@ -4,55 +4,50 @@ At the optimum the gradient g(θ, data) is zero, so dθ = (−H)⁻¹·∂g/∂d
 no part, and the cells are held fixed.
 """
 
-import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
-from betajax.cells import Traits
-from betajax.coordinates import constrain, unconstrain
-from betajax.families.base import Prior
-from betajax.fitting.job import Job
+from betajax.data.batch import Batch
+from betajax.em.information import fitted_coordinates, gradient_at, information_product
+from betajax.em.inputs import ModelInputs
+from betajax.families.protocols import Prior
+from betajax.fitting.inputs import Inputs
 from betajax.fitting.result import FitResult
-from betajax.information import information_product, movable, score
-from betajax.mixture import Mixture, sum_log_probs
-from betajax.tracing import PyTree
-from betajax.validation import Checked
+from betajax.mixture import Mixture
+from betajax.mixture.coordinates import constrain, flat_coordinates
+from betajax.mixture.density import sum_log_probs
+from betajax.runtime.tracing import PyTree
 
 
-def attach_derivatives(result: FitResult, job: Job) -> FitResult:
-    """Make a result that was computed without derivatives depend on the job's data and priors."""
+def attach_derivatives(result: FitResult, inputs: Inputs) -> FitResult:
+    """Make a result that was computed without derivatives depend on the data and the priors."""
     assert result.statistics is not None
-    inputs = (job.data._replace(valid=None), job.prior, job.unit)
-    found = (result.mixture, result.log_likelihood)
-    borrowed = job.family.borrowed(
-        result.mixture.params, result.statistics.scaled(1 / job.unit).sums
-    )
-    mask = movable(result.mixture, borrowed, job.fixed)
-    mixture, log_likelihood = _optimum(job.encoding.traits, found, inputs, mask)
+    batch, constraints = inputs.batch._replace(valid=None), inputs.constraints
+    model = ModelInputs(result.mixture, batch, inputs.encoding.flags, constraints, inputs.unit)
+    sums = result.statistics.scaled(1 / inputs.unit).sums
+    mask = fitted_coordinates(result.mixture, constraints, sums)
+    mixture, log_likelihood = _optimum(model, result.log_likelihood, mask)
     return result._replace(mixture=mixture, log_likelihood=log_likelihood)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _optimum(
-    traits: Traits, found: tuple[Mixture, Array], inputs: tuple[Checked, Prior, Array], mask: Array
-) -> tuple[Mixture, Array]:
-    return found
+@jax.custom_jvp
+def _optimum(model: ModelInputs, log_likelihood: Array, mask: Array) -> tuple[Mixture, Array]:
+    return model.mixture, log_likelihood
 
 
 @_optimum.defjvp
-def _optimum_jvp(traits: Traits, primals: PyTree, tangents: PyTree) -> PyTree:
-    _, (data, prior, unit), mask = primals
-    data_dot, prior_dot, unit_dot = tangents[1]
-    mixture, log_likelihood = _optimum(traits, *primals)
-    point, unravel = ravel_pytree(unconstrain(mixture))
+def _optimum_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
+    mixture, log_likelihood = _optimum(*primals)
+    model, dots, mask = primals[0]._replace(mixture=mixture), tangents[0], primals[2]
+    point, unravel = flat_coordinates(mixture)
 
-    def gradient(data: Checked, prior: Prior) -> Array:
-        return jnp.where(mask, score(mixture, point, data, traits, prior), 0)
+    def gradient(batch: Batch, prior: Prior) -> Array:
+        moved = model._replace(batch=batch, constraints=model.constraints._replace(prior=prior))
+        return jnp.where(mask, gradient_at(point, moved), 0)
 
     def solve(product: Callable[[Array], Array], push: Array) -> Array:
         tol, maxiter = float(np.finfo(point.dtype).eps) ** 0.75, min(10 * len(point), 5000)
@@ -60,15 +55,17 @@ def _optimum_jvp(traits: Traits, primals: PyTree, tangents: PyTree) -> PyTree:
 
     # JAX 0.10 cannot transpose `cg` on its own.
     shift = jax.lax.custom_linear_solve(
-        information_product(mixture, data, traits, prior, mask),
-        jax.jvp(gradient, (data, prior), (data_dot, prior_dot))[1],
+        information_product(model, mask),
+        jax.jvp(
+            gradient, (model.batch, model.constraints.prior), (dots.batch, dots.constraints.prior)
+        )[1],
         solve,
         symmetric=True,
     )
 
-    def outputs(point: Array, data: Checked, unit: Array) -> tuple[Mixture, Array]:
+    def outputs(point: Array, batch: Batch, unit: Array) -> tuple[Mixture, Array]:
         moved = constrain(jax.lax.stop_gradient(mixture), unravel(point))
-        return moved, unit * sum_log_probs(moved, data, traits.untied)
+        return moved, unit * sum_log_probs(moved, batch, model.flags.untied)
 
-    changes = jax.jvp(outputs, (point, data, unit), (shift, data_dot, unit_dot))[1]
+    changes = jax.jvp(outputs, (point, model.batch, model.unit), (shift, dots.batch, dots.unit))[1]
     return (mixture, log_likelihood), changes

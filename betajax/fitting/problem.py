@@ -1,97 +1,114 @@
-"""Data prepared for many passes."""
+"""The second stage of a fit: encode the rows once, for all the passes that follow."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 from jax import Array
 
 from betajax.cells import Encoding
-from betajax.em import Block, Statistics, expect, read_block, split_data
-from betajax.families.base import Family, Prior
-from betajax.fitting.job import Job
-from betajax.mixture import Mixture
-from betajax.sharding import Placement
-from betajax.tracing import AnyArray, PyTree, to_host
-from betajax.validation import Checked
+from betajax.data.batch import Batch
+from betajax.data.blocks import sum_blocks
+from betajax.data.devices import Placement
+from betajax.em import Constraints, Statistics
+from betajax.em.expectation import expect
+from betajax.families.protocols import Family
+from betajax.fitting.inputs import Inputs
+from betajax.mixture import Mixture, assemble
+from betajax.mixture.scorer import Block, Scorer, encode_block
+from betajax.runtime.arrays import take
+from betajax.runtime.tracing import AnyArray, PyTree, to_host
 
 
 class Problem(NamedTuple):
-    """All that a climb needs besides its own state.
+    """All that a run of EM needs besides its own state.
 
     Attributes
     ----------
-    family, encoding
-        The model, and how the rows became features.
+    family, encoding, constraints, unit, placement
+        As in `Inputs`.
     blocks : Block
-        The rows, in blocks along the first axis.
+        The encoded rows, in blocks along the first axis.
     offset : ()
         The part of the log-likelihood that has no parameter.
-    unit : ()
-        The caller's sample weight that counts as one row here.
-    prior : Prior
-    fixed : (K,) or None
-        The components whose parameters stay as they are.
-    placement : Placement
-        Where the blocks lie.
     """
 
     family: Family
     encoding: Encoding
+    constraints: Constraints
+    unit: AnyArray
+    placement: Placement
     blocks: Block
     offset: AnyArray
-    unit: AnyArray
-    prior: Prior
-    fixed: AnyArray | None
-    placement: Placement
 
     @property
     def block(self) -> Block:
         """The only block of a small problem."""
-        return jax.tree.map(lambda leaf: leaf[0], self.blocks)
+        return take(self.blocks, 0)
+
+    @property
+    def active(self) -> AnyArray:
+        """The components in use, (K,)."""
+        return self.constraints.active
+
+    @property
+    def lies_on_a_line(self) -> bool:
+        """Whether near rows may be replaced by their mean features."""
+        return self.family.encoder.lies_on_a_line(self.encoding.cells)
 
     def with_block(self, block: Block) -> "Problem":
         """Return the same problem on one other block."""
-        blocks = jax.tree.map(lambda leaf: leaf[None], block)
-        return self._replace(blocks=blocks, placement=Placement())
+        return self._replace(blocks=take(block, None), placement=Placement())
+
+    def mixture(self, weights: Array, params: PyTree) -> Mixture:
+        """Return the mixture of this problem that has these parameters."""
+        return assemble(self.family, weights, params, self.encoding.cells)
+
+    def scorer(self, mixture: Mixture) -> Scorer:
+        """Prepare a mixture to score this problem's blocks."""
+        return Scorer.of(mixture, self.encoding)
+
+    def start(self, responsibilities: Array) -> PyTree:
+        """Return rough parameters for weighted sets of a small problem's rows, (K, B)."""
+        features, weights, _ = self.block
+        return self.family.start(features, responsibilities, weights, self.encoding)
+
+    def add_up(self, function: Callable[[PyTree, Block], PyTree], shared: PyTree) -> PyTree:
+        """Return the sum of ``function(shared, block)`` over all the blocks, on all the devices."""
+
+        def on_device(shared: PyTree, blocks: Block) -> PyTree:
+            return sum_blocks(functools.partial(function, shared), blocks)
+
+        return self.placement.sum(on_device, shared, self.blocks)
+
+    def expect(self, mixture: Mixture) -> Statistics:
+        """Make one pass over the data. The log-likelihood lacks `offset`."""
+
+        def on_device(shared: tuple[Mixture, Encoding], blocks: Block) -> Statistics:
+            return expect(*shared, blocks, lambda block: (block, 0))
+
+        return self.placement.sum(on_device, (mixture, self.encoding), self.blocks)
 
     def log_likelihood(self, statistics: Statistics) -> AnyArray:
         """Return the whole log-likelihood of a pass, in the caller's sample weights."""
         reached, offset, unit = to_host((statistics.log_likelihood, self.offset, self.unit))
         return (reached + offset) * unit
 
-    def coefficients(self, params: PyTree) -> PyTree:
-        """Return what the family's `log_densities` needs of these parameters."""
-        natural = self.family.natural(params, self.encoding.cells)
-        return self.family.coefficients(natural, self.encoding)
-
-    def log_densities(self, params: PyTree) -> Array:
-        """Return the log-densities, (K, B), on the only block of a small problem."""
-        return self.family.log_densities(self.coefficients(params), self.block.features)
-
-    def expect(self, mixture: Mixture) -> Statistics:
-        """Make one pass over the data. The log-likelihood lacks `offset`."""
-
-        def one_pass(shared: tuple[Mixture, Encoding], blocks: Block) -> Statistics:
-            return expect(*shared, blocks, lambda block: (block, 0))
-
-        return self.placement.sum(one_pass, (mixture, self.encoding), self.blocks)
-
 
 @jax.jit
-def prepare(job: Job) -> Problem:
-    """Take the features of every row, once."""
+def encode(inputs: Inputs) -> Problem:
+    """Take the features of every row."""
+    encoder = inputs.family.encoder
 
-    def read(encoding: Encoding, data: Checked) -> PyTree:
-        return jax.lax.map(lambda rows: read_block(job.family, encoding, rows), split_data(data))
+    def on_device(encoding: Encoding, batch: Batch) -> tuple[Block, Array]:
+        def encode_one(rows: Batch) -> tuple[Block, Array]:
+            block, offsets = encode_block(encoder, encoding, rows)
+            return block, (block.weights * offsets).sum()
 
-    blocks, offsets = job.placement.map(read, job.encoding, job.data._replace(valid=None))
-    return Problem(
-        job.family,
-        job.encoding,
-        blocks,
-        offsets.sum(),
-        job.unit,
-        job.prior,
-        job.fixed,
-        job.placement,
-    )
+        return jax.lax.map(encode_one, batch.split(encoder.padding))
+
+    batch = inputs.batch._replace(valid=None)
+    blocks, offsets = inputs.placement.map(on_device, inputs.encoding, batch)
+    model = inputs.family, inputs.encoding, inputs.constraints, inputs.unit, inputs.placement
+    return Problem(*model, blocks, offsets.sum())

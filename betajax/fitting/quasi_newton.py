@@ -9,18 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.simplex import dot
-from betajax.tracing import AnyArray, namespace
-
-MEMORY = 12
-_MAX_LEAP = 2.0
-"""How far any one coordinate may go beyond the EM step."""
-_LEAST_CURVATURE = 0.2
+from betajax.fitting.settings import EM
+from betajax.runtime.arrays import dot
 
 
 def empty_memory(point: Array) -> Array:
-    """Return room for `MEMORY` secants: a move, and the fall in the gradient and in the EM step."""
-    return jnp.zeros((MEMORY, 3, len(point)), point.dtype)
+    """Return room for the secants, (m, 3, n): a move, and the falls in the gradient and EM step."""
+    return jnp.zeros((EM.n_secants, 3, len(point)), point.dtype)
 
 
 def remember(memory: Array, move: Array, fall: Array, expected_fall: Array) -> Array:
@@ -30,16 +25,20 @@ def remember(memory: Array, move: Array, fall: Array, expected_fall: Array) -> A
     was expected, which keeps the estimate definite and lets the next step grow up to fivefold.
     """
     seen, expected = dot(fall[0], move), dot(expected_fall[0], move)
-    flat = seen < _LEAST_CURVATURE * expected
-    trust = jnp.where(flat, (1 - _LEAST_CURVATURE) * expected / (expected - seen), 1)
+    flat = seen < EM.min_curvature * expected
+    trust = jnp.where(flat, (1 - EM.min_curvature) * expected / (expected - seen), 1)
     secant = jnp.vstack([move, trust * fall + (1 - trust) * expected_fall])
     return jnp.concatenate([memory[1:], jnp.where(expected > 0, secant, 0)[None]])
 
 
-def rescale(memory: AnyArray, growth: AnyArray) -> AnyArray:
+def rescale(memory: Array, growth: Array) -> Array:
     """Return the memory for an objective that is `growth` times as large."""
-    factors = namespace(memory, growth).where(np.arange(3) == 1, growth, 1)
-    return memory * factors.astype(memory.dtype)[None, :, None]
+    return memory.at[:, 1].multiply(growth)
+
+
+def is_empty(memory: Array) -> Array:
+    """Tell whether the latest secant is missing."""
+    return ~memory[-1, 0].any()
 
 
 def direction(memory: Array, gradient: Array, em_step: Array) -> Array:
@@ -48,17 +47,17 @@ def direction(memory: Array, gradient: Array, em_step: Array) -> Array:
     usable = curvatures > float(np.finfo(memory.dtype).tiny) ** 0.5
     inverses = jnp.where(usable, 1 / jnp.where(usable, curvatures, 1), 0)
 
-    def peel(pair: Array, entry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def newest_to_oldest(pair: Array, entry: tuple[Array, Array]) -> tuple[Array, Array]:
         secant, inverse = entry
         amount = inverse * (secant[0] * pair[0]).sum()
         return pair - amount * secant[1:], amount
 
-    def restore(step: Array, entry: tuple[Array, Array, Array]) -> tuple[Array, None]:
+    def oldest_to_newest(step: Array, entry: tuple[Array, Array, Array]) -> tuple[Array, None]:
         secant, inverse, amount = entry
         return step + (amount - inverse * (secant[1] * step).sum()) * secant[0], None
 
     pair, amounts = jax.lax.scan(
-        peel, jnp.stack([gradient, em_step]), (memory, inverses), reverse=True
+        newest_to_oldest, jnp.stack([gradient, em_step]), (memory, inverses), reverse=True
     )
-    step, _ = jax.lax.scan(restore, pair[1], (memory, inverses, amounts))
-    return em_step + jnp.clip(step - em_step, -_MAX_LEAP, _MAX_LEAP)
+    step, _ = jax.lax.scan(oldest_to_newest, pair[1], (memory, inverses, amounts))
+    return em_step + jnp.clip(step - em_step, -EM.max_extrapolation, EM.max_extrapolation)

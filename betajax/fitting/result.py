@@ -1,6 +1,7 @@
-"""What a fit returns."""
+"""The last stage of a fit: what it reports."""
 
 import enum
+import functools
 from typing import NamedTuple
 
 import jax
@@ -10,11 +11,13 @@ from jax import Array
 
 from betajax.cells import Cells
 from betajax.em import Statistics
-from betajax.fitting.climb import Run
-from betajax.fitting.job import Job
-from betajax.fitting.stopping import Reason
-from betajax.mixture import Mixture, assemble, sum_log_probs
-from betajax.tracing import AnyArray, is_traced
+from betajax.fitting.em_state import EMState
+from betajax.fitting.inputs import Inputs
+from betajax.fitting.stopping import StopReason
+from betajax.mixture import Mixture, assemble
+from betajax.mixture.density import sum_log_probs
+from betajax.runtime.arrays import first_that_holds, take
+from betajax.runtime.tracing import AnyArray, to_host
 
 
 class Status(enum.IntEnum):
@@ -63,8 +66,9 @@ class FitResult(NamedTuple):
     statistics: Statistics | None = None
 
     def __repr__(self) -> str:
-        single = isinstance(self.status, np.ndarray | Array) and self.status.shape == ()
-        status = Status(int(self.status)).name if single and not is_traced(self) else self.status
+        status = to_host(self.status)
+        if isinstance(status, np.ndarray) and status.shape == () and status.dtype.kind == "i":
+            status = Status(int(status)).name
         return (
             f"FitResult(status={status}, log_likelihood={self.log_likelihood}, "
             f"n_iter={self.n_iter}, mixture={self.mixture})"
@@ -72,47 +76,48 @@ class FitResult(NamedTuple):
 
 
 @jax.jit
-def conclude(job: Job, run: Run, reorder: AnyArray, offset: AnyArray) -> FitResult:
+def finalise(inputs: Inputs, state: EMState, sort: AnyArray, offset: AnyArray) -> FitResult:
     """Order the components, and say how the run ended. The run's statistics lack `offset`."""
-    family, (cells, traits), spot = job.family, job.encoding, run.spot
-    by_means = _order(family.sort_keys(spot.params), spot.weights, cells)
-    order = jnp.where(reorder, by_means, jnp.arange(len(by_means)))
-    parts = (spot.weights, family.describe_constants(spot.params, cells), run.unsound)
-    weights, params, unsound = jax.tree.map(lambda leaf: leaf[order], parts)
-
-    stats = spot.statistics
-    counts, sums = jax.tree.map(lambda leaf: leaf[order], (stats.counts, stats.sums))
+    family, (cells, flags), batch = inputs.family, inputs.encoding, inputs.batch
+    found, stats = state.iterate.mixture, state.iterate.statistics
+    by_means = _order(family.sort_keys(found.params), inputs.constraints.active, cells)
+    params = family.describe_constants(found.params, cells)
+    weights, params, unsound, counts, sums = take(
+        (found.weights, params, state.unsound, stats.counts, stats.sums),
+        jnp.where(sort, by_means, jnp.arange(len(by_means))),
+    )
     stats = Statistics(counts, sums, stats.log_likelihood + offset, stats.constant + offset)
 
     log_likelihood = stats.log_likelihood
-    if traits.ties:
-        shared = (assemble(family, weights, params, cells), traits.untied)
-        log_likelihood = job.placement.sum(
-            lambda s, rows: sum_log_probs(s[0], rows, s[1]), shared, job.data
+    if flags.ties:
+        density = functools.partial(sum_log_probs, flags=flags.untied)
+        log_likelihood = inputs.placement.sum(
+            density, assemble(family, weights, params, cells), batch
         )
-    reason = run.verdict.reason
-    status = jnp.where(reason == int(Reason.MAX_ITER), int(Status.MAX_ITER), int(Status.STALLED))
-    status = jnp.where(reason == int(Reason.CONVERGED), int(Status.CONVERGED), status)
-    status = jnp.where(unsound.any(), int(Status.DEGENERATE), status)
-    if job.data.valid is not None:
-        valid = job.data.valid.all() & (job.data.weights > 0).any()
-        status = jnp.where(valid, status, int(Status.INVALID_INPUT))
+    valid = np.True_
+    if batch.valid is not None:
+        valid = batch.valid.all() & (batch.weights > 0).any()
         weights, params, log_likelihood = jax.tree.map(
             lambda leaf: jnp.where(valid, leaf, jnp.nan), (weights, params, log_likelihood)
         )
-    mixture = assemble(family, weights, params, cells)
-    made = jnp.arange(len(run.history), dtype=jnp.int32) < run.n_iter
+    statuses = {
+        Status.INVALID_INPUT: ~valid,
+        Status.DEGENERATE: unsound.any(),
+        Status.CONVERGED: state.stop.is_due_to(StopReason.CONVERGED),
+        Status.MAX_ITER: state.stop.is_due_to(StopReason.MAX_ITER, StopReason.ABANDONED),
+    }
+    made = jnp.arange(len(state.history), dtype=jnp.int32) < state.n_iter
     return FitResult(
-        mixture,
-        job.unit * log_likelihood,
-        run.n_iter,
-        status.astype(jnp.int32),
-        jnp.where(made, run.history, job.history),
-        unsound,
-        stats.scaled(job.unit),
+        mixture=assemble(family, weights, params, cells),
+        log_likelihood=inputs.unit * log_likelihood,
+        n_iter=state.n_iter,
+        status=first_that_holds(statuses, Status.STALLED),
+        history=jnp.where(made, state.history, inputs.blank_history),
+        unsound=unsound,
+        statistics=stats.scaled(inputs.unit),
     )
 
 
-def _order(means: Array, weights: Array, cells: Cells) -> Array:
+def _order(means: Array, active: Array, cells: Cells) -> Array:
     """Sort by the mean of the first column that varies, then by all the columns together."""
-    return jnp.lexsort((means.sum(axis=1), means[:, jnp.argmax(cells.varies)], weights == 0))
+    return jnp.lexsort((means.sum(axis=1), means[:, jnp.argmax(cells.varies)], ~active))

@@ -1,23 +1,23 @@
-"""The stop rule: when a run of EM ends, and why."""
+"""The stop rule: when a run of EM ends, and why.
+
+A small last step does not show convergence, because EM can crawl for thousands of nats. So the rule
+bounds an estimate of all the gain that remains, and a reason must hold on several steps in a row.
+"""
 
 import enum
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.tracing import AnyArray
-
-CONFIRMING_STEPS = 3
-"""A reason to stop must hold on this many steps in a row."""
-_STEPS_AFTER_COLLAPSE = 20
-"""After a collapse the other components get this many steps, unless a sound run is at hand."""
-_OPTIMISM = 100
-"""A run is abandoned if this many times its estimated remaining gain would not catch up."""
+from betajax.fitting.settings import EM
+from betajax.runtime.arrays import choose, first_that_holds
+from betajax.runtime.tracing import AnyArray
 
 
-class Reason(enum.IntEnum):
+class StopReason(enum.IntEnum):
     """Why a run stopped, or why it is about to."""
 
     NONE = 0
@@ -32,94 +32,75 @@ class Reason(enum.IntEnum):
     MAX_ITER = 5
 
 
-class Rules(NamedTuple):
-    """When a run stops, and how it steps. All are dynamic, so that none causes a compilation."""
+class StoppingRule(NamedTuple):
+    """When a run stops, and how it steps. All are arrays, so that none causes a compilation."""
 
     tol: AnyArray
     max_iter: AnyArray
     accelerate: AnyArray
     target: AnyArray
-    """Abandon the run once this objective looks out of reach."""
+    """The run is abandoned once this objective looks out of reach. It is −inf if there is none."""
 
 
-class Verdict(NamedTuple):
-    """What the latest steps say about stopping.
+class StopState(NamedTuple):
+    """What the latest steps say about stopping."""
 
-    Attributes
-    ----------
-    reason : ()
-        A `Reason`.
-    streak : ()
-        The number of steps in a row for which it has held.
-    final : ()
-        Whether the run has stopped.
-    """
-
-    reason: AnyArray = np.int32(Reason.NONE)
+    reason: AnyArray = np.int32(StopReason.NONE)
     streak: AnyArray = np.int32(0)
-    final: AnyArray = np.False_
+    """The number of steps in a row on which `reason` has held."""
+    stopped: AnyArray = np.False_
+
+    def is_due_to(self, *reasons: StopReason) -> Array:
+        """Tell whether `reason` is one of these."""
+        return functools.reduce(jnp.logical_or, [self.reason == int(each) for each in reasons])
+
+    def reopened(self) -> "StopState":
+        """Let a run go on with other data. If it had converged, one more step must confirm that."""
+        return StopState(self.reason, self.streak.clip(max=EM.confirming_steps - 1))
 
 
-class Outlook(NamedTuple):
-    """What one step shows.
-
-    Attributes
-    ----------
-    objective : ()
-    remaining : ()
-        The estimated gain that is left, beyond rounding error.
-    remaining_by_em : ()
-        The same, from the rate at which the gains of plain EM shrink.
-    accepted, stalled, collapsed : ()
-        Whether the step was taken, whether no EM step can be, and whether a component collapsed.
-    """
+class StepReport(NamedTuple):
+    """What the stop rule needs to know about one step."""
 
     objective: Array
     remaining: Array
+    """The estimated gain that is left, beyond rounding error."""
     remaining_by_em: Array
+    """The same, from the rate at which the gains of plain EM shrink."""
     accepted: Array
     stalled: Array
     collapsed: Array
 
 
-def judge(before: Verdict, outlook: Outlook, n_iter: Array, rules: Rules) -> Verdict:
-    """Return the verdict after iteration `n_iter`, where 0 is the look at the start."""
-    reason = _reason(outlook, rules)
-    # A rejected step leaves the run where it was, so it confirms nothing.
-    counts = outlook.accepted | outlook.stalled | outlook.collapsed
+def check_stop(before: StopState, step: StepReport, n_iter: Array, rule: StoppingRule) -> StopState:
+    """Return the state after iteration `n_iter`, where 0 is the evaluation of the start."""
+    reason = _first_reason(step, rule)
     streak = jnp.where(reason == before.reason, before.streak + 1, 1)
-    reason = jnp.where(counts, reason, before.reason)
-    streak = jnp.where(counts, streak, before.streak)
+    # A rejected step leaves the run where it was, so it confirms nothing.
+    informative = step.accepted | step.stalled | step.collapsed
+    reason, streak = choose(informative, (reason, streak), (before.reason, before.streak))
 
-    lingers = outlook.collapsed & ~jnp.isfinite(rules.target)
-    needed = jnp.where(lingers, np.int32(_STEPS_AFTER_COLLAPSE), CONFIRMING_STEPS)
-    confirmed = (reason != int(Reason.NONE)) & (streak >= needed)
+    may_be_kept = step.collapsed & ~jnp.isfinite(rule.target)
+    needed = jnp.where(may_be_kept, np.int32(EM.steps_after_collapse), EM.confirming_steps)
+    confirmed = (reason != int(StopReason.NONE)) & (streak >= needed)
     # A run too short for that has converged if all its steps say so, by both estimates.
-    unanimous = (reason == int(Reason.CONVERGED)) & (streak > n_iter)
-    unanimous &= outlook.remaining_by_em <= rules.tol
-    exhausted = n_iter >= rules.max_iter
-    reason = jnp.where(exhausted & ~confirmed & ~unanimous, int(Reason.MAX_ITER), reason)
+    unanimous = (reason == int(StopReason.CONVERGED)) & (streak > n_iter)
+    unanimous &= step.remaining_by_em <= rule.tol
+    exhausted = n_iter >= rule.max_iter
+    reason = jnp.where(exhausted & ~confirmed & ~unanimous, int(StopReason.MAX_ITER), reason)
 
-    failed = ~jnp.isfinite(outlook.objective)
-    return Verdict(
-        jnp.where(failed, int(Reason.COLLAPSED), reason), streak, confirmed | exhausted | failed
+    failed = ~jnp.isfinite(step.objective)
+    reason = jnp.where(failed, int(StopReason.COLLAPSED), reason)
+    return StopState(reason, streak, confirmed | exhausted | failed)
+
+
+def _first_reason(step: StepReport, rule: StoppingRule) -> Array:
+    return first_that_holds(
+        {
+            StopReason.COLLAPSED: step.collapsed,
+            StopReason.ABANDONED: step.objective + EM.abandon_factor * step.remaining < rule.target,
+            StopReason.CONVERGED: step.remaining <= rule.tol,
+            StopReason.STALLED: step.stalled,
+        },
+        StopReason.NONE,
     )
-
-
-def _reason(outlook: Outlook, rules: Rules) -> Array:
-    """Return the first reason to stop that holds on this step."""
-    conditions = {
-        Reason.COLLAPSED: outlook.collapsed,
-        Reason.ABANDONED: outlook.objective + _OPTIMISM * outlook.remaining < rules.target,
-        Reason.CONVERGED: outlook.remaining <= rules.tol,
-        Reason.STALLED: outlook.stalled,
-    }
-    reason = jnp.int32(Reason.NONE)
-    for candidate, holds in reversed(conditions.items()):
-        reason = jnp.where(holds, int(candidate), reason)
-    return reason
-
-
-def reopen(verdict: Verdict) -> Verdict:
-    """Let a run go on with other data. If it had converged, one more step must confirm that."""
-    return Verdict(verdict.reason, verdict.streak.clip(max=CONFIRMING_STEPS - 1), np.False_)

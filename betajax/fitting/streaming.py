@@ -3,30 +3,31 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from betajax.cells import Traits
-from betajax.chunks import Chunks, survey
-from betajax.em import expect_rows
-from betajax.families.base import Family
-from betajax.fitting import climb
-from betajax.fitting.engine import reach_optimum
-from betajax.fitting.job import plan
-from betajax.fitting.problem import prepare
-from betajax.fitting.result import FitResult, conclude
-from betajax.mixture import Mixture, cast, sum_log_probs
-from betajax.options import as_resolution, new_cells
-from betajax.sharding import Placement
-from betajax.tracing import PyTree, is_traced, to_host
-from betajax.validation import Checked
+from betajax.cells import Encoding, new_cells
+from betajax.data.arguments import refuse_traced
+from betajax.data.batch import Batch, DataFlags
+from betajax.data.chunks import Chunks
+from betajax.data.devices import Placement
+from betajax.em.expectation import expect_rows
+from betajax.fitting.accelerated_em import candidate, update
+from betajax.fitting.degeneracy import mark_unsound
+from betajax.fitting.em_state import transfer
+from betajax.fitting.inputs import Inputs, as_resolution, validate
+from betajax.fitting.options import FitOptions
+from betajax.fitting.problem import encode
+from betajax.fitting.result import FitResult, finalise
+from betajax.fitting.solve import reach_maximum
+from betajax.fitting.survey import Survey, read_chunks, survey
+from betajax.mixture import Mixture
+from betajax.mixture.density import sum_log_probs
+from betajax.runtime.tracing import PyTree, to_host
 
-_next_mixture = jax.jit(climb.next_mixture)
-_absorb = jax.jit(climb.absorb)
-_mark_unsound = jax.jit(climb.mark_unsound)
+_candidate, _update, _mark_unsound = jax.jit(candidate), jax.jit(update), jax.jit(mark_unsound)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -34,63 +35,63 @@ def _over_devices(
     function: Callable[..., PyTree],
     placement: Placement,
     mixture: Mixture,
-    piece: Checked,
-    traits: Traits,
+    piece: Batch,
+    flags: DataFlags,
 ) -> PyTree:
-    return placement.sum(lambda shared, rows: function(shared, rows, traits), mixture, piece)
+    return placement.sum(lambda shared, rows: function(shared, rows, flags), mixture, piece)
 
 
-def fit_chunks(
-    key: Array,
-    chunks: Chunks,
-    n_components: int,
-    *,
-    family: Family,
-    init: Mixture | None,
-    callback: climb.Callback | None,
-    **options: Any,
-) -> FitResult:
+def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOptions) -> FitResult:
     """Fit as `fit` does, holding only one piece of the data at a time."""
-    if is_traced(key, init) or options["labels"] is not None or options["row_prior"] is not None:
-        raise ValueError("A fit over chunks cannot be traced, and takes no labels or row_prior.")
-    cells = options.pop("cells")
-    bounds = options.pop("bounds") if cells is None else cells.bounds
-    seed, devices = np.asarray(jax.random.key_data(key)), options.pop("devices") or [None]
-    seen = survey(chunks, family, bounds, seed, options.pop("weight_kind"))
-    dtype, placement = seen.rows.dtype, Placement.over(devices)
-    resolution = as_resolution(options.pop("resolution"), seen.rows)
-    if cells is None:
-        cells = seen.find_cells(family, new_cells(seen.rows, bounds), resolution)
-    options.update(sample_weight=seen.weights / seen.unit, weight_kind="frequency", cells=cells)
-    job = plan(seen.rows, n_components, family=family, **options)
-    traits = family.find_traits(np.nan_to_num(seen.extremes, nan=0.5), job.encoding.cells)
-    traits = dataclasses.replace(traits, gaps=seen.has_gaps).for_new_rows(job.encoding.cells)
-    job = job._replace(encoding=job.encoding._replace(traits=traits), unit=dtype.type(seen.unit))
+    refuse_traced("A fit over chunks cannot be traced.", key, vars(options))
+    if options.labels is not None or options.row_prior is not None:
+        raise ValueError("A fit over chunks takes no labels or row_prior.")
+    encoder, bounds = options.fitted_family.encoder, options.data_bounds
+    seen = survey(
+        chunks, encoder, bounds, np.asarray(jax.random.key_data(key)), options.weight_kind
+    )
+    inputs, devices = _validate_sample(seen, n_components, options), options.devices or [None]
+    dtype, flags, placement = seen.rows.dtype, inputs.encoding.flags, Placement.over(devices)
 
-    def add_up(function: Callable[..., PyTree], mixture: Mixture, traits: Traits) -> PyTree:
+    def add_up(function: Callable[..., PyTree], mixture: Mixture, flags: DataFlags) -> PyTree:
         total, weight, mixture = None, 0.0, to_host(mixture)
-        for _, data in chunks.read(family, bounds, seen.rows):
-            weight += data.weights.sum()
-            piece = data._replace(weights=data.weights / seen.unit).padded(len(devices))
-            part = _over_devices(function, placement, mixture, placement.put(piece), traits)
+        for _, batch in read_chunks(chunks, encoder, bounds, seen.rows):
+            weight += batch.weights.sum()
+            piece = batch._replace(weights=batch.weights / seen.unit)
+            piece = placement.put(piece.padded(encoder.padding, len(devices)))
+            part = _over_devices(function, placement, mixture, piece, flags)
             part = jax.tree.map(lambda leaf: np.asarray(leaf, float), part)
             total = part if total is None else jax.tree.map(np.add, total, part)
         if not np.isclose(weight, seen.total_weight, rtol=1e-9, atol=0):
             raise ValueError("The source gave other rows when it was read again.")
         return jax.tree.map(lambda leaf: np.asarray(leaf, dtype), total)
 
-    problem = prepare(job)
-    init = None if init is None else cast(init, dtype)
-    run, reorder = reach_optimum(key, job, problem, np.ones(n_components, bool), init, callback)
-    run = climb.hand_over(run, growth=seen.total_weight / seen.weights.sum())
+    problem = encode(inputs)
+    state, sort = reach_maximum(key, inputs, problem, options.callback)
+    state = transfer(state, dtype.type(seen.total_weight / seen.weights.sum()))
     problem = problem._replace(offset=np.zeros((), dtype))  # These passes include it.
-    while not run.verdict.final:
-        stats = add_up(expect_rows, _next_mixture(problem, run)[0], traits)
-        run = _absorb(problem, run, job.rules, stats)
-        if callback is not None:
-            callback(1, float(problem.log_likelihood(run.spot.statistics)))
-    result = conclude(job, _mark_unsound(problem, run), reorder, problem.offset)
-    if not traits.ties:
+    while not state.stop.stopped:
+        stats = add_up(expect_rows, _candidate(problem, state)[0], flags)
+        state = _update(problem, inputs.rule, state, stats)
+        if options.callback is not None:
+            options.callback(1, float(problem.log_likelihood(state.iterate.statistics)))
+    result = finalise(inputs, _mark_unsound(problem, state), sort, problem.offset)
+    if not flags.ties:
         return result
-    exact = job.unit * add_up(sum_log_probs, result.mixture, traits.untied)
+    exact = inputs.unit * add_up(sum_log_probs, result.mixture, flags.untied)
     return result._replace(log_likelihood=jax.device_put(exact))
+
+
+def _validate_sample(seen: Survey, n_components: int, options: FitOptions) -> Inputs:
+    """Return the inputs of a fit to the sample, with the cells and the flags of all the data."""
+    encoder, cells = options.fitted_family.encoder, options.cells
+    if cells is None:
+        steps = as_resolution(options.resolution, seen.rows)
+        cells = seen.find_cells(encoder, new_cells(seen.rows, options.data_bounds), steps)
+    options = options.replace(cells=cells, bounds=None, resolution=None, devices=None)
+    options = options.replace(sample_weight=seen.weights / seen.unit, weight_kind="frequency")
+    inputs = validate(seen.rows, n_components, options)
+    cells = inputs.encoding.cells
+    flags = encoder.find_flags(np.nan_to_num(seen.extremes, nan=0.5), cells)
+    flags = cells.for_new_rows(dataclasses.replace(flags, missing=seen.has_missing))
+    return inputs._replace(encoding=Encoding(cells, flags), unit=seen.rows.dtype.type(seen.unit))

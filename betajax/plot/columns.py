@@ -8,11 +8,10 @@ from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 from scipy import stats
 
-from betajax import marginals
-from betajax.cells import at_edges, rounding_width
+from betajax.cells.geometry import at_edges, rounding_width
+from betajax.data.arguments import as_column, check_count
 from betajax.families import Beta, BetaBinomial
-from betajax.mixture import Mixture
-from betajax.options import as_column, check_count
+from betajax.mixture import Mixture, marginals
 from betajax.plot.inputs import (
     MARGIN,
     Model,
@@ -45,7 +44,7 @@ def histogram(
     """Draw one column's histogram under the mixture's density, its components and its thresholds.
 
     A pile at an edge that would flatten the rest is cut off, and labelled with its share. For
-    counts, the bars are the observed shares and the curves are the chances behind them.
+    counts, the bars are the observed shares and the curves are the probabilities behind them.
 
     Parameters
     ----------
@@ -58,8 +57,8 @@ def histogram(
     bins : int, default 50
         About how many bars. On rounded data each is a whole number of steps wide.
     trials : array_like, optional
-        For `BetaBinomial`, the numbers of trials: one number, one a row, or one a row and column.
-        With it `x` holds only the successes.
+        For `BetaBinomial`, the numbers of trials: one number, one per row, or one per row and
+        column. With it `x` holds only the successes.
     sample_weight : array_like, shape (N,), optional
     ax : Axes, optional
 
@@ -154,7 +153,7 @@ def pp(
 
 
 def _margin(mixture: Mixture, column: int) -> Mixture:
-    """Return one column's marginal distribution, or for counts that of the chance behind them."""
+    """Return one column's marginal distribution, or for counts that of their probability."""
     shapes = np.asarray(mixture.family.marginal_shapes(mixture.params), float)[:, [column]]
     weights = mixture.weights / mixture.weights.sum(dtype=float)
     return Mixture(Beta(), weights, shapes, bounds=mixture.cells.bounds[column])

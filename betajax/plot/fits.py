@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
+from betajax.fitting.criteria import Criteria
 from betajax.fitting.result import FitResult, Status
+from betajax.inference.selection import Selection
 from betajax.mixture import check_mixture
 from betajax.plot.inputs import Estimator, as_axes, fitted
-from betajax.scoring import Criteria
-from betajax.selection import Selection
 
 
 def criteria(

@@ -7,14 +7,14 @@ import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
-from betajax.families import BetaBinomial
+from betajax.data.tables import is_sparse
+from betajax.data.validation import as_rows, check_rows
+from betajax.data.weights import as_weights
 from betajax.fitting.result import FitResult
+from betajax.inference.selection import Selection
 from betajax.mixture import Mixture, check_mixture
-from betajax.options import with_failures
-from betajax.prediction import mixture_in
-from betajax.selection import Selection
-from betajax.tracing import to_host
-from betajax.validation import as_floats, as_rows, as_weights, check_rows, is_sparse
+from betajax.mixture.prediction import mixture_in
+from betajax.runtime.tracing import to_host
 
 
 class Estimator(Protocol):
@@ -61,47 +61,24 @@ def column_names(x: Any, mixture: Mixture) -> list[str]:
     d, labels = mixture.n_columns, [str(name) for name in getattr(x, "columns", ())]
     if len(labels) == d:
         return labels
-    if len(labels) == 2 * d and isinstance(mixture.family, BetaBinomial):
+    if len(labels) == 2 * d:
         return labels[::2]
     return [f"column {j}" for j in range(d)] if d > 1 else [str(getattr(x, "name", None) or "x")]
 
 
 def family_rows(mixture: Mixture, x: Any, trials: Any) -> Any:
-    """Arrange a flat table of counts, or successes and their trials, as (N, d, 2).
-
-    Any other data is returned as it is.
-    """
-    paired = x is not None and isinstance(mixture.family, BetaBinomial) and not is_sparse(x)
-    if not paired:
-        if trials is not None:
-            raise ValueError(
-                "trials= needs a BetaBinomial mixture, and its successes as a dense x."
-            )
-        return x
-    table = as_floats(x, np.float64)
-    if trials is not None:
-        return with_failures(table[:, None] if table.ndim == 1 else table, trials)
-    if table.ndim != 2:
-        return table
-    if table.shape[1] != 2 * (d := mixture.n_columns):
-        raise ValueError(
-            f"x has {table.shape[1]} column(s), but the mixture needs {2 * d}: successes and "
-            "failures in turn. If x holds only successes, pass trials=."
-        )
-    return table.reshape(len(table), d, 2)
+    """Arrange a flat table, with any numbers of trials, as the family's rows."""
+    if x is None and trials is not None:
+        raise ValueError("trials= needs its successes as x.")
+    return None if x is None else mixture.family.encoder.from_table(x, mixture.n_columns, trials)
 
 
 def unit_rows(
     mixture: Mixture, x: Any, sample_weight: Any = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """Return checked values on the unit scale, (N, d), their weights, and any numbers of trials."""
-    family = mixture.family
-    x = as_rows(family, x.toarray() if is_sparse(x) else x, mixture.n_columns)
-    data = check_rows(family, x, as_weights(sample_weight, x, need_some=True), mixture.cells)
-    weights = np.ones(len(x)) if data.weights is None else data.weights
-    if not family.counts_trials:
-        return np.clip(data.x, 0, 1), weights, None
-    # Counts pair up against the rest just as shapes do.
-    pairs = np.asarray(family.marginal_shapes(data.x), float)
-    totals = pairs.sum(axis=-1)
-    return pairs[..., 0] / np.where(totals > 0, totals, np.nan), weights, totals
+    encoder = mixture.family.encoder
+    x = as_rows(encoder, x.toarray() if is_sparse(x) else x, mixture.n_columns)
+    batch = check_rows(encoder, x, as_weights(sample_weight, x, need_some=True), mixture.cells)
+    values, trials = encoder.proportions(batch.x)
+    return values, np.ones(len(x)) if batch.weights is None else batch.weights, trials

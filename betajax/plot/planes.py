@@ -9,8 +9,10 @@ import numpy as np
 from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 
-from betajax.mixture import Mixture, log_prob, responsibilities, sample
-from betajax.options import as_column
+from betajax.data.arguments import as_column
+from betajax.mixture import Mixture
+from betajax.mixture.density import log_prob, responsibilities
+from betajax.mixture.sampling import sample
 from betajax.plot.inputs import (
     MARGIN,
     Model,
@@ -55,17 +57,17 @@ def contours(
     Axes
     """
     mixture = mixture_of(model)
-    chances, d = _chances(mixture), mixture.n_columns
+    latent, d = _latent(mixture), mixture.n_columns
     names, x = column_names(x, mixture), family_rows(mixture, x, trials)
     pair = [as_column(column, names) for column in columns]
     if len(set(pair)) != 2 or len(pair) != 2:
         raise ValueError(f"columns must be two different columns; got {columns!r}.")
-    if mixture.family.is_composition:
+    if mixture.family.encoder.dimension(d) < d:
         raise ValueError("contours does not draw compositions. Use ternary, or histogram.")
     low, span = mixture.cells.low[pair], mixture.cells.span[pair]
     # A column that is marked as constant is left out of the density.
-    others = np.where(np.isin(np.arange(d), pair)[:, None], 0, 1 + chances.cells.constant)
-    chances = chances.replace(cells=chances.cells._replace(constant=others))
+    others = np.where(np.isin(np.arange(d), pair)[:, None], 0, 1 + latent.cells.constant)
+    latent = latent.replace(cells=latent.cells._replace(constant=others))
 
     def rows(square: np.ndarray) -> np.ndarray:
         full = np.full((len(square), d), 0.5)
@@ -74,7 +76,7 @@ def contours(
 
     ax = as_axes(ax)
     _draw_plane(
-        ax, mixture, x, chances, lambda u: low + span * u[:, pair], rows, lambda u: u[:, pair]
+        ax, mixture, x, latent, lambda u: low + span * u[:, pair], rows, lambda u: u[:, pair]
     )
     ax.set(xlabel=names[pair[0]], ylabel=names[pair[1]])
     limits = low[:, None] + span[:, None] * np.array([-0.02, 1.02])
@@ -98,8 +100,8 @@ def ternary(model: Model, x: ArrayLike | None = None, *, ax: Axes | None = None)
     Axes
     """
     mixture = mixture_of(model)
-    chances = _chances(mixture)
-    if not mixture.family.is_composition or mixture.n_columns != 3:
+    latent = _latent(mixture)
+    if (mixture.n_columns, mixture.family.encoder.dimension(3)) != (3, 2):
         raise ValueError(
             f"ternary needs compositions of 3 parts; got {mixture.family} with "
             f"{mixture.n_columns} column(s)."
@@ -118,7 +120,7 @@ def ternary(model: Model, x: ArrayLike | None = None, *, ax: Axes | None = None)
         for share in (0, 0.2, 0.4, 0.6, 0.8):
             line = share * apex + (1 - share) * np.array(base)
             ax.plot(*line.T, color="0.9" if share else "black", linewidth=0.8, zorder=0.5 - share)
-    _draw_plane(ax, mixture, x, chances, lambda parts: parts @ _CORNERS, rows, square)
+    _draw_plane(ax, mixture, x, latent, lambda parts: parts @ _CORNERS, rows, square)
     for column, lift in enumerate((-12, -12, 10)):
         name, corner = column_names(x, mixture)[column], (_CORNERS[column, 0], _CORNERS[column, 1])
         ax.annotate(name, corner, (0, lift), textcoords="offset points", ha="center", va="center")
@@ -127,16 +129,17 @@ def ternary(model: Model, x: ArrayLike | None = None, *, ax: Axes | None = None)
     return ax
 
 
-def _chances(mixture: Mixture) -> Mixture:
-    """Return the mixture on the unit scale, or for counts that of the chances behind them."""
-    return Mixture(mixture.family.chance_family(), mixture.weights, mixture.params)
+def _latent(mixture: Mixture) -> Mixture:
+    """Return the mixture on the unit scale, or for counts that of the probabilities behind them."""
+    family, params = mixture.family.latent(mixture.params)
+    return Mixture(family, mixture.weights, params)
 
 
 def _draw_plane(
     ax: Axes,
     mixture: Mixture,
     x: Any,
-    chances: Mixture,
+    latent: Mixture,
     project: Callable[[np.ndarray], np.ndarray],
     to_rows: Callable[[np.ndarray], np.ndarray],
     to_square: Callable[[np.ndarray], np.ndarray],
@@ -155,13 +158,13 @@ def _draw_plane(
         ax.scatter(across, up, s=8, c=colours, alpha=0.45, linewidths=0)
 
     # Draws set the levels and refine the grid: an even grid misses narrow peaks and edge piles.
-    draws = to_square(np.asarray(sample(jax.random.key(0), chances, 4096)[0], float))
+    draws = to_square(np.asarray(sample(jax.random.key(0), latent, 4096)[0], float))
     draws = np.clip(draws, MARGIN, 1 - MARGIN)
     even = np.linspace(MARGIN, 1 - MARGIN, 100)
     ticks = [np.sort(np.r_[even, np.quantile(side, even)]) for side in draws.T]
     grid = np.stack(np.meshgrid(*ticks), axis=-1)
     rows = to_rows(np.vstack([draws, grid.reshape(-1, 2)]))
-    at_draws, heights = np.split(np.asarray(log_prob(chances, rows), float), [len(draws)])
+    at_draws, heights = np.split(np.asarray(log_prob(latent, rows), float), [len(draws)])
     if np.ptp(at_draws) < 1e-4:
         return  # A flat density has no contours.
     levels = np.unique(np.quantile(at_draws, 1 - np.array(_CONTOUR_MASSES)))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
-from betajax.options import check_count
+from betajax.data.arguments import check_count
 
 MAX_PATCHES = 2**14
 FEATURE_STEP = 2.0**-10
@@ -163,7 +163,8 @@ def _contrast(lightness: np.ndarray) -> np.ndarray:
     spread = 2 * _neighbourhoods(lightness).std(axis=-1)
     # An edge has a calm patch beside it, and a texture has none. Uncapped, edges become a segment.
     contrast = np.minimum(spread, _CONTRAST_CAP * _neighbourhoods(spread).min(axis=-1))
-    # Even noise, or none, is no texture, and a fit would divide the image by its chance variation.
+    # Even noise, or none, is no texture, and a fit would divide the image by its probability
+    # variation.
     calm, busy = np.quantile(contrast, [0.1, 0.9])
     return contrast if busy > _EVEN_RATIO * calm + FEATURE_STEP else np.zeros_like(contrast)
 

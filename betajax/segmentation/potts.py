@@ -8,9 +8,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from betajax.options import check_count
-from betajax.tracing import AnyArray, is_traced
-from betajax.validation import as_floats
+from betajax.data.arguments import as_floats, as_number, check_count
+from betajax.runtime.tracing import AnyArray, certainly
 
 STRENGTH = 10.0
 RADIUS = 3.0
@@ -112,12 +111,12 @@ def smooth(values: ArrayLike, *, radius: float = RADIUS / 2) -> Array:
 
 def check_prior(strength: float, radius: float, dtype: np.dtype) -> tuple[AnyArray, AnyArray]:
     """Return the strength and the radius as arrays, or raise `ValueError`."""
-    nats, reach = as_floats(strength, dtype), as_floats(radius, dtype)
-    if nats.shape or not (is_traced(nats) or 0 <= nats < np.inf):
-        raise ValueError(f"strength must be a finite number ≥ 0; got {strength!r}.")
-    if reach.shape or not (is_traced(reach) or reach > 0):
-        raise ValueError(f"radius must be a positive number; got {radius!r}.")
-    return nats, reach
+    return (
+        as_number(
+            strength, dtype, lambda s: 0 <= s < np.inf, "strength must be a finite number ≥ 0"
+        ),
+        as_number(radius, dtype, lambda r: r > 0, "radius must be a positive number"),
+    )
 
 
 def _as_grid(name: str, values: ArrayLike) -> AnyArray:
@@ -125,7 +124,7 @@ def _as_grid(name: str, values: ArrayLike) -> AnyArray:
     if grid.ndim != 3 or grid.size == 0:
         raise ValueError(f"{name} must have shape (height, width, labels); got {grid.shape}.")
     # One NaN would spread to every site. A log-density of −inf only rules a label out.
-    if not (is_traced(grid) or np.isfinite(grid.max(axis=-1)).all()):
+    if certainly(lambda grid: ~np.isfinite(grid.max(axis=-1)), grid):
         raise ValueError(f"{name} must have no NaN or +inf, and a finite value at every site.")
     return grid
 
@@ -136,7 +135,7 @@ def _as_guide(guide: ArrayLike | None, grid: AnyArray) -> AnyArray:
     values = as_floats(guide, grid.dtype)
     if values.ndim != 3 or values.shape[:2] != grid.shape[:2]:
         raise ValueError(f"guide must have shape {(*grid.shape[:2], 'C')}; got {values.shape}.")
-    if not (is_traced(values) or np.isfinite(values).all()):
+    if certainly(lambda values: ~np.isfinite(values), values):
         raise ValueError("guide must be finite.")
     return values
 

@@ -5,13 +5,13 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from betajax.blocks import FILLER, pad_rows, padded_size
-from betajax.em import em_step
+from betajax.data.arguments import check_count
+from betajax.data.blocks import pad_rows, padded_size
+from betajax.em.step import em_step
 from betajax.families import Beta, CopulaBeta
-from betajax.families.base import Family
-from betajax.fitting.driver import find_cells, fit
-from betajax.mixture import responsibilities
-from betajax.options import check_count
+from betajax.families.protocols import Family
+from betajax.fitting.fit import find_cells, fit
+from betajax.mixture.density import responsibilities
 from betajax.segmentation.patches import FEATURE_STEP, MAX_PATCHES, patch_features, pixel_labels
 from betajax.segmentation.potts import N_SWEEPS, RADIUS, STRENGTH, check_prior, potts_prior, smooth
 
@@ -88,7 +88,7 @@ def _label_patches(
     height, width, _ = features.shape
     n = height * width
 
-    def as_rows(grid: ArrayLike, fill: float = FILLER) -> np.ndarray:
+    def as_rows(grid: ArrayLike, fill: float = 0.5) -> np.ndarray:
         # Rows of weight zero let images of similar sizes share the compiled steps.
         return pad_rows(np.asarray(grid).reshape(n, -1), padded_size(n), fill)
 

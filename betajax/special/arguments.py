@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from betajax.special.precision import Precise, is_concrete, split
+from betajax.runtime.tracing import is_traced
+from betajax.special.precision import Precise, split
 
 Numbers = ArrayLike | Sequence[Any]
 
@@ -52,4 +53,4 @@ def broadcast_point(a: Array, b: Array, point: Any) -> tuple[Array, Array, Any]:
 def _as_array(values: Numbers) -> Any:
     if isinstance(values, Array | np.ndarray | int | float):
         return values
-    return np.asarray(values) if is_concrete(values) else jnp.asarray(values)
+    return jnp.asarray(values) if is_traced(values) else np.asarray(values)

@@ -130,9 +130,9 @@ def _betaincinv(a: Array, b: Array, p: Precise) -> Array:
     return quantile(a, b, locate(p))
 
 
-def quantile(a: Array, b: Array, chance: Place) -> Array:
+def quantile(a: Array, b: Array, probability: Place) -> Array:
     """Return `betaincinv` of a probability that comes with its complement."""
-    a, b, (p, q, depth) = broadcast_point(a, b, chance)
+    a, b, (p, q, depth) = broadcast_point(a, b, probability)
     flip = p > 0.5
     first, second, minor = (jnp.where(flip, u, v) for u, v in ((b, a), (a, b), (q, p)))
     x, y = _logistic(_lower_logit(first, second, log_share(minor, depth)))

@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from betajax.runtime.tracing import is_traced
+
 _FLOOR = 2.0**-100
 """Below this every Beta tail is a power law, and it can still be divided by a range's length."""
 
@@ -42,14 +44,9 @@ class Place(NamedTuple):
     depth: Array | None = None
 
 
-def is_concrete(values: Any) -> bool:
-    """Tell whether `values`, which may be a nested list, hold no tracer."""
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-
-
 def lossless_dtype(values: Any) -> DTypeLike | None:
     """Return float64 for concrete values that float32 might not hold, and otherwise None."""
-    if not is_concrete(values):
+    if is_traced(values):
         return None
     dtype = np.asarray(values).dtype
     return None if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize <= 4 else np.float64
@@ -61,7 +58,7 @@ def split(values: Any, dtype: DTypeLike) -> Precise:
     wider = given.dtype.itemsize > 4 or jnp.issubdtype(given.dtype, jnp.integer)
     if np.dtype(dtype) != np.float32 or not wider:
         return Precise(given if given.dtype == dtype else given.astype(dtype))
-    if not is_concrete(given):
+    if is_traced(given):
         return _split_traced(given)
     exact, depth = np.asarray(given, np.float64), None
     deep = (exact < _FLOOR) & (exact > -_FLOOR) & (exact != 0)

@@ -1,0 +1,88 @@
+"""The cell that a recorded value stands for: rounding steps, edges and ranges."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from betajax.data.batch import DataFlags
+from betajax.runtime.tracing import AnyArray, certainly, may_hold, namespace
+
+
+class Cells(NamedTuple):
+    """What a mixture remembers about how each of its d columns was recorded.
+
+    All but `bounds` are on the unit scale. Pairs hold the lower side, then the upper one.
+
+    Attributes
+    ----------
+    bounds : (d, 2)
+        The range of each column, in the user's units.
+    step : (d,)
+        The rounding step, or 0 for a column without ties.
+    width : (d, 2)
+        The widths of the edge cells.
+    reach : (d, 2)
+        Values this close to an edge count as that edge: `width` where the cell held training
+        values, and 0 elsewhere.
+    constant : (d, 2)
+        Beta shapes that describe a column which is left out, because it never varied or is nearly
+        all missing; 0 for the others.
+    """
+
+    bounds: AnyArray
+    step: AnyArray
+    width: AnyArray
+    reach: AnyArray
+    constant: AnyArray
+
+    @property
+    def varies(self) -> AnyArray:
+        """Whether each column takes part in the likelihood."""
+        return self.constant[..., 0] == 0
+
+    @property
+    def low(self) -> AnyArray:
+        """The lower bound of each column."""
+        return self.bounds[..., 0]
+
+    @property
+    def span(self) -> AnyArray:
+        """The length of each column's range."""
+        return self.bounds[..., 1] - self.bounds[..., 0]
+
+    def for_new_rows(self, flags: DataFlags) -> DataFlags:
+        """Return the `flags` for rows other than those from which the cells were found."""
+        return dataclasses.replace(flags, constants=may_hold(~self.varies))
+
+    def to_units(self, unit: AnyArray) -> AnyArray:
+        """Map rows, (N, d), from the unit scale to the user's."""
+        return self.low[None] + self.span[None] * unit
+
+
+class Encoding(NamedTuple):
+    """All that a family needs to turn rows into features and to read them back."""
+
+    cells: Cells
+    flags: DataFlags
+
+
+def plain_cells(shape: tuple[int, ...], dtype: DTypeLike, bounds: AnyArray = None) -> Cells:
+    """Return the cells of exact values, for columns of shape (..., d)."""
+    xp = namespace(bounds)
+    limits = xp.asarray((0, 1) if bounds is None else bounds, dtype)
+    if limits.shape[-1:] != (2,) or limits.shape[-2:-1] not in [(), (1,), shape[-1:]]:
+        raise ValueError(
+            f"bounds must be one (low, high) pair, or one pair for each of the {shape[-1]} "
+            f"columns; got shape {limits.shape}."
+        )
+    if certainly(lambda ends: ~np.isfinite(ends) | (ends[..., :1] >= ends[..., 1:]), limits):
+        raise ValueError(f"bounds must be finite with low < high; got {bounds!r}.")
+    zeros = xp.zeros((*shape, 2), dtype)
+    return Cells(xp.broadcast_to(limits, zeros.shape) + zeros, zeros[..., 0], zeros, zeros, zeros)
+
+
+def new_cells(x: AnyArray, bounds: Any) -> Cells:
+    """Return plain cells for the columns of `x`."""
+    return plain_cells(x.shape[1:2], x.dtype, bounds)

@@ -1,0 +1,74 @@
+"""Rows that have passed the input check, and flags for what they may hold."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.data.blocks import pad_rows, padded_size, split_rows
+from betajax.runtime.tracing import AnyArray, PyTree
+
+
+class Batch(NamedTuple):
+    """Data that is safe to compute with.
+
+    Attributes
+    ----------
+    x : (N, ...)
+        The rows on the unit scale: an array, or a pytree of arrays that has a `shape` and a
+        `dtype`. Rows that do not count hold the encoder's padding.
+    weights : (N,) or None
+        The sample weights.
+    valid : (N,) or None
+        Whether each row is valid or has no weight. None if that is certain.
+    log_priors : (N, K) or None
+        The logarithms of each row's own factors on the mixing weights.
+    """
+
+    x: PyTree
+    weights: AnyArray = None
+    valid: AnyArray = None
+    log_priors: AnyArray = None
+
+    def row_weights(self) -> Array:
+        """Return each row's weight, and NaN for an invalid row, so that it shows in every sum."""
+        weights = jnp.ones(self.x.shape[0], self.x.dtype) if self.weights is None else self.weights
+        return weights if self.valid is None else jnp.where(self.valid, weights, jnp.nan)
+
+    def padded(self, padding: PyTree, multiple: int = 1) -> "Batch":
+        """Add rows of weight zero to concrete data, up to one of a few sizes."""
+        n = self.x.shape[0]
+        size = multiple * padded_size(-(-n // multiple))
+        weights = np.zeros(size, self.x.dtype)
+        weights[:n] = 1 if self.weights is None else self.weights
+        x, log_priors = pad_rows((self.x, self.log_priors), size, (padding, 0))
+        return Batch(x, weights, None, log_priors)
+
+    def split(self, padding: PyTree) -> "Batch":
+        """Cut the rows into blocks along a new first axis."""
+        rows = Batch(self.x, self.row_weights(), None, self.log_priors)
+        return split_rows(rows, Batch(padding, 0, 0, 0))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class DataFlags:
+    """What the data may hold. Whatever is off is left out of the compiled program."""
+
+    edges: bool = False
+    missing: bool = False
+    ties: bool = False
+    few_levels: bool = False
+    """All values are small multiples of their step, so a family may look them up in a table."""
+    exact: bool = False
+    """The result goes to the user, so a family must not trade digits for speed."""
+    constants: bool = False
+    """A column that was constant in training may hold another value."""
+
+    @property
+    def untied(self) -> "DataFlags":
+        """The flags for reading each inner value as a point, not as a cell."""
+        return DataFlags(self.edges, self.missing, constants=self.constants)

@@ -1,0 +1,245 @@
+"""Beta margins joined by a Gaussian copula."""
+
+import dataclasses
+import math
+from typing import ClassVar, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.cells import Cells, Encoding
+from betajax.families.beta import Beta
+from betajax.families.copula import gaussian, normal_scores
+from betajax.families.copula.costs import CopulaCosts
+from betajax.families.copula.density import CopulaTables, copula_log_densities, tabulate_copula
+from betajax.families.copula.encoder import CopulaEncoder, CopulaFeatures
+from betajax.families.copula.scoring_step import scoring_step
+from betajax.families.core.continuous import Natural
+from betajax.families.protocols import Costs, Family, GradientStep, Prior, SearchHints
+from betajax.runtime.tracing import AnyArray, PyTree
+
+_LONGEST_STEP = 1.0
+_Terms: TypeAlias = tuple[Natural, gaussian.Dependence]
+
+
+class CopulaParams(NamedTuple):
+    """The parameters of K components of `CopulaBeta`.
+
+    Attributes
+    ----------
+    shapes : (K, d, 2)
+        The shapes of each column's Beta margin.
+    correlation : (K, d, d)
+        The correlation matrix of the columns' normal scores.
+    """
+
+    shapes: AnyArray
+    correlation: AnyArray
+
+
+_MARGINS = Beta()
+
+
+@dataclasses.dataclass(frozen=True)
+class CopulaBeta(Family):
+    """Columns in [0, 1] with Beta margins, whose normal scores may have any correlation.
+
+    `params` is a ``CopulaBeta.Params`` of `shapes`, (K, d, 2), and `correlation`, (K, d, d). Exact
+    zeros and ones are censored, and NaN is refused.
+
+    Parameters
+    ----------
+    shrinkage : float, default 0.25
+        A fit pulls each correlation matrix towards the identity, as if the component had
+        `shrinkage` × d more rows, with independent columns. 0 gives maximum likelihood.
+
+    Examples
+    --------
+    >>> import betajax as bj
+    >>> params = bj.CopulaBeta.Params([[[2, 5], [4, 4]]], [[[1, -0.8], [-0.8, 1]]])
+    >>> mixture = bj.Mixture(bj.CopulaBeta(), [1.0], params)
+    >>> bool(bj.covariance(mixture)[0, 1] < 0)
+    True
+    """
+
+    shrinkage: float = 0.25
+
+    Params: ClassVar[type[CopulaParams]] = CopulaParams
+    encoder = CopulaEncoder("CopulaBeta")
+    hints = SearchHints(cost=10)
+    step_rule = GradientStep()
+    weak_shape_prior = Beta.weak_shape_prior
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.shrinkage < math.inf:
+            raise ValueError(f"shrinkage must be a finite number ≥ 0; got {self.shrinkage!r}.")
+
+    def n_columns(self, params: CopulaParams, batch_rank: int = 0) -> int:
+        """Return the width of the data, or raise `ValueError` if `params` are misshapen."""
+        if not isinstance(params, CopulaParams):
+            raise ValueError(
+                "params of CopulaBeta must be CopulaBeta.Params(shapes, correlation); "
+                f"got {type(params).__name__}."
+            )
+        shapes, correlation = params
+        d = _MARGINS.n_columns(shapes, batch_rank)
+        if correlation.shape != (expected := (*shapes.shape[:-1], d)):
+            raise ValueError(f"correlation must have shape {expected}; got {correlation.shape}.")
+        if isinstance(correlation, np.ndarray):
+            gaussian.check_correlation(correlation)
+        return d
+
+    def natural(self, params: CopulaParams, cells: Cells) -> _Terms:
+        """Return the terms of the margins and of the copula.
+
+        The scores are not linear in the shapes, so their part is taken as its tangent.
+        """
+        return _MARGINS.natural(params.shapes, cells), _dependence(params, cells)
+
+    def coefficients(self, natural: _Terms, encoding: Encoding) -> CopulaTables:
+        """Tabulate the scores."""
+        return tabulate_copula(*natural, encoding)
+
+    def log_densities(self, coefficients: CopulaTables, features: CopulaFeatures) -> Array:
+        """Return the log-densities less the offset, (K, B)."""
+        return copula_log_densities(coefficients, features)
+
+    def _prior_rows(self, cells: Cells) -> Array:
+        return float(self.shrinkage) * cells.varies.sum(dtype=cells.step.dtype)
+
+    def maximise(
+        self, params: CopulaParams, sums: _Terms, cells: Cells, prior: Prior
+    ) -> CopulaParams:
+        """Take one step of Fisher scoring for each component."""
+
+        def objective(params: CopulaParams) -> Array:
+            terms = jax.tree.map(lambda s, t: (s * t).sum(), sums, self.natural(params, cells))
+            return sum(jax.tree.leaves(terms), self.log_prior(params, cells, prior).sum())
+
+        def improve(params: CopulaParams, slopes: CopulaParams, count: Array) -> CopulaParams:
+            shapes, correlation = params.shapes, _in_use(params.correlation, cells)
+            n = count + self._prior_rows(cells) + np.finfo(count.dtype).eps
+            symmetric = (slopes.correlation + slopes.correlation.T) / 2
+            log_change, change, size = scoring_step(
+                shapes, correlation, slopes.shapes / n, symmetric / n, prior.shape / n
+            )
+            # A straight step in accelerated EM's coordinates stays uphill when it is shortened.
+            free, step = jax.jvp(
+                _unconstrain,
+                (CopulaParams(shapes, correlation),),
+                (CopulaParams(shapes * log_change, change),),
+            )
+            share = _LONGEST_STEP / jnp.maximum(size, _LONGEST_STEP)
+            moved = _constrain(jax.tree.map(lambda u, v: u + share * v, free, step))
+            return moved._replace(shapes=jnp.where(cells.varies[:, None], moved.shapes, shapes))
+
+        return jax.vmap(improve)(params, jax.grad(objective)(params), sums[0].groups.max(axis=1))
+
+    def start(
+        self, features: CopulaFeatures, responsibilities: Array, weights: Array, encoding: Encoding
+    ) -> CopulaParams:
+        """Match the margins' moments, and take the correlation from the embedding."""
+        points = self.encoder.embed(features, weights, encoding)[None]
+        counts = responsibilities.sum(axis=1)[:, None, None]
+        shares = responsibilities[:, None] / (counts + np.finfo(responsibilities.dtype).eps)
+        centred = points - (shares * points).sum(axis=2, keepdims=True)
+        identity = jnp.eye(points.shape[1], dtype=points.dtype)[None]
+        scatter = jnp.matmul(shares * centred, centred.mT, precision="highest") + 1e-6 * identity
+        pull = self._prior_rows(encoding.cells) + 1 + 1e-3 * counts
+        correlation = counts * gaussian.as_correlation(scatter) + pull * identity
+        return CopulaParams(
+            _MARGINS.start(features.margins, responsibilities, weights, encoding),
+            gaussian.as_correlation(correlation),
+        )
+
+    def to_coordinates(self, params: CopulaParams) -> CopulaParams:
+        """Return the logarithms of the shapes, and d(d − 1)/2 numbers for each correlation."""
+        return jax.vmap(_unconstrain)(params)
+
+    def from_coordinates(self, coordinates: CopulaParams) -> CopulaParams:
+        """Invert `to_coordinates`."""
+        return jax.vmap(_constrain)(coordinates)
+
+    def log_prior(self, params: CopulaParams, cells: Cells, prior: Prior) -> Array:
+        """Add to the shapes' prior the mean log copula density of independent rows."""
+        dependence = _dependence(params, cells)
+        divergence = (dependence.log_determinant + dependence.excess.sum(axis=1)) / 2
+        return (
+            _MARGINS.log_prior(params.shapes, cells, prior) - self._prior_rows(cells) * divergence
+        )
+
+    def collapsed(self, params: CopulaParams, cells: Cells) -> Array:
+        """Tell which components have shrunk to a point, or to a surface."""
+        excess = _dependence(params, cells).excess.max(axis=1)
+        flat = excess > 0.1 * float(np.finfo(excess.dtype).eps) ** -0.85
+        return _MARGINS.collapsed(params.shapes, cells) | flat
+
+    def free_coordinates(
+        self, params: CopulaParams, cells: Cells, sums: PyTree = None
+    ) -> CopulaParams:
+        """Tell which shapes and correlations are in use and not at a limit."""
+        rows, columns = np.tril_indices(params.shapes.shape[1], -1)
+        pairs = jnp.tile(cells.varies[rows] & cells.varies[columns], (len(params.shapes), 1))
+        return CopulaParams(_MARGINS.free_coordinates(params.shapes, cells), pairs)
+
+    def advice(self, params: CopulaParams, cells: Cells) -> str:
+        """Give the advice that the margins would."""
+        return _MARGINS.advice(params.shapes, cells)
+
+    def describe_constants(self, params: CopulaParams, cells: Cells) -> CopulaParams:
+        """Make a constant column a narrow Beta that is independent of the others."""
+        shapes = _MARGINS.describe_constants(params.shapes, cells)
+        return CopulaParams(shapes, _in_use(params.correlation, cells))
+
+    def costs(self, params: CopulaParams, encoding: Encoding) -> Costs:
+        """Charge for the margins and the correlations. The copula is taken at a cell's centre."""
+        return CopulaCosts(_MARGINS, params.shapes, encoding)
+
+    def marginal_shapes(self, params: CopulaParams) -> Array:
+        """Return the shapes of each column's Beta marginal, (K, d, 2)."""
+        return params.shapes
+
+    def cross_covariances(self, params: CopulaParams) -> Array:
+        """Return the covariances by Mehler's formula, (K, d, d)."""
+
+        def add_degree(higher: Array, terms: Array) -> tuple[Array, None]:
+            return params.correlation * (higher + terms[:, :, None] * terms[:, None]), None
+
+        terms = jnp.moveaxis(normal_scores.hermite_coefficients(params.shapes), -1, 0)
+        cross, _ = jax.lax.scan(add_degree, jnp.zeros_like(params.correlation), terms, reverse=True)
+        return cross
+
+    def sample(self, key: Array, params: CopulaParams, total_count: Array | None) -> Array:
+        """Draw one row from each of the components in `params`."""
+        return self.sample_from(key, params, jnp.arange(len(params.shapes)), total_count)
+
+    def sample_from(
+        self, key: Array, params: CopulaParams, labels: Array, total_count: Array | None
+    ) -> Array:
+        """Factorise each correlation matrix once, rather than for every row."""
+        shapes, roots = params.shapes[labels], jnp.linalg.cholesky(params.correlation)[labels]
+        noise = jax.random.normal(key, shapes.shape[:-1], shapes.dtype)
+        return normal_scores.values_at(shapes, (roots * noise[:, None]).sum(axis=-1))
+
+
+def _unconstrain(params: CopulaParams) -> CopulaParams:
+    correlation = gaussian.unconstrain_correlation(params.correlation)
+    return CopulaParams(_MARGINS.to_coordinates(params.shapes), correlation)
+
+
+def _constrain(free: CopulaParams) -> CopulaParams:
+    correlation = gaussian.constrain_correlation(free.correlation, len(free.shapes))
+    return CopulaParams(_MARGINS.from_coordinates(free.shapes), correlation)
+
+
+def _in_use(correlation: Array, cells: Cells) -> Array:
+    """Make the constant columns independent of the others."""
+    identity = np.eye(correlation.shape[-1], dtype=correlation.dtype)
+    pairs = cells.varies[None] & cells.varies[:, None] & (identity == 0)
+    return jnp.where(pairs, correlation, identity)
+
+
+def _dependence(params: CopulaParams, cells: Cells) -> gaussian.Dependence:
+    return gaussian.invert(_in_use(params.correlation, cells))

@@ -1,0 +1,30 @@
+"""What the margins and the correlations of `CopulaBeta` cost in the criteria."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from betajax.families.core.continuous import ContinuousCosts
+from betajax.families.core.costs import Curvature
+from betajax.families.protocols import Charges, Prior
+from betajax.runtime.tracing import PyTree
+
+
+class CopulaCosts(ContinuousCosts):
+    """The costs of the margins, and of correlations that are uniform on (−1, 1) beforehand."""
+
+    def curvature(self, features: PyTree, responsibilities: Array) -> Curvature:
+        """Return what the margins need."""
+        return super().curvature(features.margins, responsibilities)
+
+    def charges(self, counts: Array, curvature: Curvature, prior: Prior) -> Charges:
+        """Add the correlations, each with an information of 1 per row."""
+        margins = super().charges(counts, curvature, prior)
+        n_varying = self.encoding.cells.varies.sum(dtype=counts.dtype)
+        n_pairs = n_varying * (n_varying - 1) / 2
+        return Charges(
+            margins.n_parameters + n_pairs,
+            margins.message_length + n_pairs * jnp.log1p(4 * counts / 12) / 2,
+            margins.laplace + n_pairs * jnp.log1p(4 * counts / (2 * math.pi)) / 2,
+        )

@@ -1,0 +1,171 @@
+"""The Gaussian copula: its density, with censored scores too, and its correlation matrices."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.families.copula.normal_scores import normal_tail
+
+_CHUNKS = 12
+_FEW_ROWS = 1024
+_FEW_COLUMNS = 4
+
+
+class Dependence(NamedTuple):
+    """The inverse of each correlation matrix less the identity, (K, d, d), and log |R|, (K,)."""
+
+    coupling: Array
+    log_determinant: Array
+
+    @property
+    def excess(self) -> Array:
+        """How much the other columns add to each score's precision, (K, d)."""
+        return jnp.diagonal(self.coupling, axis1=1, axis2=2)
+
+
+def invert(correlation: Array) -> Dependence:
+    """Invert correlation matrices, (K, d, d)."""
+    root = jnp.linalg.cholesky(correlation)
+    identity = jnp.broadcast_to(jnp.eye(root.shape[-1], dtype=root.dtype), root.shape)
+    whitening = jax.scipy.linalg.solve_triangular(root, identity, lower=True)
+    return Dependence(
+        jnp.matmul(whitening.mT, whitening, precision="highest") - identity,
+        2 * jnp.log(jnp.diagonal(root, axis1=1, axis2=2)).sum(axis=1),
+    )
+
+
+def _couple(coupling: Array, scores: Array) -> Array:
+    return jnp.matmul(coupling, scores, precision="highest")
+
+
+@jax.custom_jvp
+def _quadratic(coupling: Array, scores: Array) -> Array:
+    return (scores * _couple(coupling, scores)).sum(axis=1)
+
+
+@_quadratic.defjvp
+def _quadratic_jvp(primals: tuple[Array, Array], dots: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Use the symmetry, and spare few columns a thin product, which XLA computes slowly."""
+    scores, coupled = primals[1], _couple(*primals)
+    if scores.shape[1] <= _FEW_COLUMNS:
+        change = (dots[0][..., None] * scores[:, :, None] * scores[:, None]).sum(axis=(1, 2))
+    else:
+        change = (scores * _couple(dots[0], scores)).sum(axis=1)
+    return (scores * coupled).sum(axis=1), change + 2 * (coupled * dots[1]).sum(axis=1)
+
+
+def log_copula(dependence: Dependence, scores: Array) -> Array:
+    """Return the log-density of the copula, (K, B), at normal `scores`, (K, d, B)."""
+    return -(_quadratic(dependence.coupling, scores) + dependence.log_determinant[:, None]) / 2
+
+
+class Edges(NamedTuple):
+    """The lower and the upper edge cell of each component and column, all (K, d, 2).
+
+    Attributes
+    ----------
+    depths
+        The score at which the cell ends, with the sign that makes its probability Φ(depth).
+    offsets
+        What a row in the cell adds to the log-density, besides the logarithm of that probability.
+    """
+
+    depths: Array
+    offsets: Array
+
+
+def censored_log_copula(dependence: Dependence, edges: Edges, scores: Array, sides: Array) -> Array:
+    """Return `log_copula`, (K, B), with the censored scores integrated over their edge cells.
+
+    `sides`, (d, B), is −1 in the lower cell, 1 in the upper one and 0 elsewhere.
+    """
+    if sides.shape[1] <= _FEW_ROWS:
+        return _integrate(dependence, edges, scores, sides)
+    # Censored rows cost several times more, so a block without any must not pay for them.
+    integrals = jax.lax.cond(
+        sides.any(),
+        _integrate_censored_rows,
+        lambda *_: jnp.zeros_like(scores[:, 0]),
+        *(dependence, edges, scores, sides),
+    )
+    return jnp.where(sides.any(axis=0), integrals, log_copula(dependence, scores))
+
+
+def _integrate_censored_rows(
+    dependence: Dependence, edges: Edges, scores: Array, sides: Array
+) -> Array:
+    """Move the censored rows together and `_integrate` them. The other results mean nothing."""
+
+    @jax.checkpoint
+    def visit(chunk: tuple[Array, Array]) -> Array:
+        return jax.lax.cond(
+            chunk[1].any(),
+            lambda: _integrate(dependence, edges, *chunk),
+            lambda: jnp.zeros_like(chunk[0][:, 0]),
+        )
+
+    censored, n_rows = sides.any(axis=0), sides.shape[1]
+    ranks = jnp.cumsum(censored, dtype=jnp.int32) - 1
+    size = n_rows + -n_rows % _CHUNKS
+    rows = jnp.full(size, censored.argmin(), jnp.int32)
+    rows = rows.at[jnp.where(censored, ranks, size)].set(np.arange(n_rows, dtype="i4"), mode="drop")
+    chunks = jax.vmap(lambda picks: (scores[..., picks], sides[:, picks]))(
+        rows.reshape(_CHUNKS, -1)
+    )
+    return jax.lax.map(visit, chunks).swapaxes(0, 1).reshape(len(scores), size)[:, ranks]
+
+
+def _integrate(dependence: Dependence, edges: Edges, scores: Array, sides: Array) -> Array:
+    """Return a lower bound that is exact if a row's censored scores are one, or are independent.
+
+    It is Jensen's, with each censored score following its normal distribution given the others,
+    cut at its cell's end. There, the other censored scores stand at their means.
+    """
+
+    def by_side(pairs: Array) -> Array:
+        return jnp.where(sides < 0, pairs[..., :1], pairs[..., 1:])
+
+    sides = sides[None]
+    censored = sides != 0
+    scores = jnp.where(censored, sides * by_side(normal_tail(edges.depths)[1]), scores)
+    precisions = 1 + dependence.excess[..., None]
+    spreads = jax.lax.rsqrt(precisions)
+    centres = scores - (scores + _couple(dependence.coupling, scores)) / precisions
+    log_masses, shifts = normal_tail((by_side(edges.depths) + sides * centres) / spreads)
+    scores = jnp.where(censored, centres + sides * spreads * shifts, scores)
+    terms = by_side(edges.offsets + jnp.log(spreads)) + log_masses + (shifts**2 - scores**2) / 2
+    return log_copula(dependence, scores) + jnp.where(censored, terms, 0).sum(axis=1)
+
+
+def as_correlation(covariance: Array) -> Array:
+    """Scale matrices, (..., d, d), to be exactly symmetric with ones on the diagonal."""
+    scales = jax.lax.rsqrt(jnp.diagonal(covariance, axis1=-2, axis2=-1))[..., None]
+    scaled = (covariance + covariance.mT) / 2 * (scales * scales.mT)
+    return jnp.where(np.eye(covariance.shape[-1], dtype=bool), 1, scaled)
+
+
+def unconstrain_correlation(correlation: Array) -> Array:
+    """Return the Cholesky factor's entries below the diagonal, each over its row's diagonal."""
+    root = jnp.linalg.cholesky(correlation)
+    return (root / jnp.diag(root)[:, None])[np.tril_indices(len(root), -1)]
+
+
+def constrain_correlation(free: Array, n_columns: int) -> Array:
+    """Invert `unconstrain_correlation`."""
+    root = jnp.eye(n_columns, dtype=free.dtype).at[np.tril_indices(n_columns, -1)].set(free)
+    return as_correlation(jnp.matmul(root, root.T, precision="highest"))
+
+
+def check_correlation(correlation: np.ndarray) -> None:
+    """Raise `ValueError` unless the finite matrices are correlation matrices of full rank."""
+    matrices = correlation[np.isfinite(correlation).all(axis=(-2, -1))].astype(float)
+    diagonals = np.diagonal(matrices, axis1=1, axis2=2)
+    if not (np.allclose(matrices, matrices.mT, atol=1e-5) and np.allclose(diagonals, 1)):
+        raise ValueError("Each correlation matrix must be symmetric, with ones on its diagonal.")
+    if (least := np.linalg.eigvalsh(matrices).min(initial=1)) <= 0:
+        raise ValueError(
+            f"Each correlation matrix must be positive definite; one has the eigenvalue {least:g}."
+        )

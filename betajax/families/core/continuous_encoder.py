@@ -1,0 +1,165 @@
+"""The features of continuous rows, after a change of variable u(x) to Dirichlet groups.
+
+They are log u, then the edge indicators if there are edges, then the indicators of the observed
+groups if there are missing values. A log-density is linear in them.
+"""
+
+import abc
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.cells import Cells, Encoding
+from betajax.cells.detection import measure_cells
+from betajax.cells.geometry import anomaly_penalty, at_edges, scaling_error
+from betajax.data.batch import DataFlags
+from betajax.data.validation import Rule
+from betajax.families.core.layouts import Layout
+from betajax.families.protocols import Encoder
+from betajax.runtime.arrays import dot, standardise, where_leading
+from betajax.runtime.tracing import AnyArray, PyTree, may_hold, possibly
+
+
+class Logs(NamedTuple):
+    """A block of B rows after the change of variable.
+
+    Attributes
+    ----------
+    parts : (G, P, B)
+        The mean of log u over each row's cell.
+    offset : (B,)
+        The part of the log-density that has no parameter, on the unit scale.
+    edges : (E, B)
+        How much of each term of `edge_cells` a row takes.
+    observed : (G, B), optional
+        Whether each group is there.
+    """
+
+    parts: Array
+    offset: Array
+    edges: Array
+    observed: Array | None = None
+
+
+class ContinuousEncoder(Encoder):
+    """Reads rows in the unit cube, with their steps and edge cells."""
+
+    layout: ClassVar[Layout]
+    takes_missing: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def logs(self, columns: Array, encoding: Encoding) -> Logs:
+        """Change the variables of `columns`, (d, B)."""
+
+    @abc.abstractmethod
+    def parts(self, logs: Array, edges: Array | None) -> Array:
+        """Recover u, (G, P, B), from the features, with 0 for censored parts."""
+
+    def log_volume(self, cells: Cells, observed: Array | None) -> Array:
+        """Return the log Jacobian of the map from the unit scale to the user's."""
+        log_spans = jnp.where(cells.varies, jnp.log(cells.span), 0)
+        return log_spans.sum() if observed is None else dot(log_spans, observed)
+
+    def free_to_vary(self, columns: Array) -> Array | bool:
+        """Tell which values of `columns`, (d, B), are not settled by the rest of their row."""
+        return True
+
+    def rules(self, x: AnyArray, cells: Cells, flags: DataFlags) -> list[Rule]:
+        """Refuse values outside the bounds, and what the family or the `flags` rule out."""
+        slack = scaling_error(x.dtype)
+        outside = (x < -slack) | (x > 1 + slack)
+        rules = [Rule(outside, lambda: _range_complaint(x, outside, cells))]
+        if not self.takes_missing:
+            remedy = "Drop or fill in those rows, or use the Beta family, which leaves them out."
+            rules.append(Rule(x != x, f"but {self.name} cannot handle missing values. {remedy}"))
+        if not flags.edges:
+            lower, upper = at_edges(x.T, cells)
+            complaint = "but clean=True rules out edges and missing values."
+            rules.append(Rule((lower | upper).T | (x != x), complaint))
+        return rules
+
+    def find_cells(
+        self, x: AnyArray, repeats: AnyArray | None, cells: Cells, resolution: AnyArray | None
+    ) -> Cells:
+        """Find each column's step and edge cells, and the columns that never vary."""
+        return measure_cells(x, repeats, cells, resolution)
+
+    def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
+        """Look for edge values, missing values and steps."""
+        missing = self.takes_missing and possibly(lambda x: np.isnan(x.min()), x)
+        return DataFlags(possibly(_has_edges, x, cells), missing, ties=may_hold(cells.step > 0))
+
+    def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
+        """Return the features, (F, B), and the offsets, (B,)."""
+        cells, flags = encoding
+        logs = self.logs(x.T, encoding)
+        rows = [logs.parts.reshape(-1, len(x))]
+        observed = logs.observed if flags.missing else None
+        observed = None if observed is None else observed.astype(x.dtype)
+        if flags.edges:
+            rows.append(logs.edges.astype(x.dtype))
+        if observed is not None:
+            rows.append(observed)
+        offset = logs.offset - self.log_volume(cells, observed)
+        return jnp.concatenate(rows), offset - anomaly_penalty(
+            x.T, cells
+        ) if flags.constants else offset
+
+    def split(
+        self, features: Array, encoding: Encoding
+    ) -> tuple[Array, Array | None, Array | None]:
+        """Undo the stacking in `features`."""
+        n_groups, n_parts = self.layout.sizes(len(encoding.cells.step))
+        parts, rest = jnp.split(features, [n_groups * n_parts])
+        edges, observed = jnp.split(rest, [len(rest) - n_groups * encoding.flags.missing])
+        return (
+            parts.reshape(n_groups, n_parts, -1),
+            edges if encoding.flags.edges else None,
+            observed if encoding.flags.missing else None,
+        )
+
+    def embed(self, features: Array, weights: Array, encoding: Encoding) -> Array:
+        """Return standardised square roots of u, whose spread hardly depends on their mean."""
+        logs, edges, observed = self.split(features, encoding)
+        # In a bin, the mean of an edge indicator can round to just above 1.
+        roots = jnp.sqrt(jnp.maximum(self.parts(logs, edges), 0))
+        roots = where_leading(self.layout.parts_in_use(encoding.cells), roots, 0)
+        points = roots[:, 0] - roots[:, 1] if self.layout.paired else roots[0]
+        return standardise(points, weights, observed)
+
+    def lies_on_a_line(self, cells: Cells) -> bool:
+        """Tell whether a row is one pair of parts."""
+        return self.layout.sizes(len(cells.step)) == (1, 2)
+
+    def position(self, features: Array, encoding: Encoding) -> Array:
+        """Order the rows by their logit, and keep edges and missing values apart."""
+        logs, edges, observed = self.split(features, encoding)
+        logit = logs[0, 0] - logs[0, 1]
+        place = 0.5 + 0.5 * logit / (8 + jnp.abs(logit))
+        if edges is not None:
+            place = jnp.where(edges[0] > 0, -1, jnp.where(edges[1] > 0, -2, place))
+        return place if observed is None else jnp.where(observed[0] > 0, place, -3)
+
+
+def _has_edges(x: AnyArray, cells: Cells) -> bool:
+    # Two scalars rule edges out far more quickly than a look at every value.
+    extremes = np.tile([x.min(), x.max()], (x.shape[1], 1))
+    suspect = np.isnan(extremes).any() or np.any(at_edges(extremes, cells))
+    return bool(suspect) and any(side.any() for side in at_edges(x.T, cells))
+
+
+def _range_complaint(x: np.ndarray, outside: np.ndarray, cells: Cells) -> str:
+    """Suggest bounds that would hold the values."""
+    if np.isinf(x[outside][0]):
+        return "which is infinite. Remove it, or replace it by a finite value."
+    values = (x * cells.span + cells.low)[np.isfinite(x)]
+    low, high = cells.bounds[np.argwhere(outside)[0, 1]]
+    percentages = values.min() >= 0 and 1.5 < values.max() <= 100 and high < 100
+    advice = "bounds=(0, 100) for percentages" if percentages else "bounds=(low, high)"
+    return (
+        f"which is outside [{low:g}, {high:g}]. The data range from {values.min():g} to "
+        f"{values.max():g}. Pass {advice} if the range is known, or rescale the columns, for "
+        "example with sklearn.preprocessing.MinMaxScaler(clip=True)."
+    )

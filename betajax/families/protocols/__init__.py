@@ -1,0 +1,32 @@
+"""What the rest of the package asks of a family.
+
+A family needs an `Encoder`, which reads its rows, and the abstract methods of `Family`. The other
+protocols are optional: `SearchHints`, `Costs`, `Moments` and the step rules have defaults.
+"""
+
+from betajax.families.protocols.costs import Charges, Costs, Prior
+from betajax.families.protocols.encoder import Encoder
+from betajax.families.protocols.family import Family, SearchHints, check_family
+from betajax.families.protocols.moments import Moments
+from betajax.families.protocols.parameters import (
+    Parametrisation,
+    component_coordinates,
+    interpolate,
+)
+from betajax.families.protocols.steps import ExactStep, GradientStep
+
+__all__ = [
+    "Charges",
+    "Costs",
+    "Encoder",
+    "ExactStep",
+    "Family",
+    "GradientStep",
+    "Moments",
+    "Parametrisation",
+    "Prior",
+    "SearchHints",
+    "check_family",
+    "component_coordinates",
+    "interpolate",
+]

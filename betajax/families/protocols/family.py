@@ -1,0 +1,125 @@
+"""The protocol of a family's likelihood and M-step."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from betajax.cells import Cells, Encoding
+from betajax.families.protocols.costs import Costs, Prior
+from betajax.families.protocols.encoder import Encoder
+from betajax.families.protocols.moments import Moments
+from betajax.families.protocols.parameters import Parametrisation
+from betajax.families.protocols.steps import ExactStep
+from betajax.runtime.static import Static
+from betajax.runtime.tracing import PyTree
+
+
+class SearchHints(NamedTuple):
+    """What the search for the best maximum should expect of a family."""
+
+    cost: float = 1
+    """The work for one feature and component, in multiplications. Costly families search less."""
+    annealing_effort: int = 0
+    """The fruitless annealed starts after which the search of a very wide table ends."""
+
+
+class Family(Static, Parametrisation, Moments):
+    """A kind of component distribution: a small, frozen, hashable value.
+
+    The `encoder` turns a block of B rows into features, once. Each pass over the data then runs
+    ``params → natural → coefficients → log_densities``. The E-step's statistics, `sums`, are the
+    gradient of the log-likelihood with respect to the `natural` terms.
+
+    A subclass gives an `encoder` and eight methods: `n_columns`, `to_coordinates`,
+    `from_coordinates`, `natural`, `log_densities`, `maximise`, `start`, and `means`, by which a fit
+    orders the components. The others have defaults.
+    """
+
+    hints: ClassVar[SearchHints] = SearchHints()
+    step_rule: ClassVar[ExactStep] = ExactStep()
+    weak_shape_prior: ClassVar[tuple[float, float] | None] = None
+    """A `shape_prior` for when maximum likelihood will not do. None if the family has no shapes."""
+
+    @property
+    @abc.abstractmethod
+    def encoder(self) -> Encoder:
+        """What reads the family's rows. A class attribute will do."""
+
+    def check(self, dtype: Any, shape_prior: Any) -> None:
+        """Raise `ValueError` if a fit cannot work with the family's settings or with this prior."""
+        if shape_prior is not None and self.weak_shape_prior is None:
+            raise ValueError(f"{self} has no shapes for shape_prior to act on.")
+
+    # The E-step
+
+    @abc.abstractmethod
+    def natural(self, params: PyTree, cells: Cells) -> PyTree:
+        """Return the terms in which the expected log-likelihood is linear."""
+
+    def coefficients(self, natural: PyTree, encoding: Encoding) -> PyTree:
+        """Do the work that `log_densities` would otherwise repeat for every block."""
+        return natural
+
+    @abc.abstractmethod
+    def log_densities(self, coefficients: PyTree, features: PyTree) -> Array:
+        """Return the log-density of each row under each component, (K, B), less the offset."""
+
+    def pull_back(self, coefficients: PyTree, features: PyTree, responsibilities: Array) -> PyTree:
+        """Return the gradient of ⟨`responsibilities`, `log_densities`⟩ in the coefficients."""
+        return jax.vjp(lambda c: self.log_densities(c, features), coefficients)[1](
+            responsibilities
+        )[0]
+
+    # The M-step
+
+    @abc.abstractmethod
+    def maximise(self, params: PyTree, sums: PyTree, cells: Cells, prior: Prior) -> PyTree:
+        """Return parameters that raise ⟨`sums`, `natural`⟩ plus the log prior."""
+
+    def over_relax(self, params: PyTree, updated: PyTree, sums: PyTree, counts: Array) -> PyTree:
+        """Lengthen an M-step that is known to fall short. Accelerated EM checks the result."""
+        return updated
+
+    @abc.abstractmethod
+    def start(
+        self, features: PyTree, responsibilities: Array, weights: Array, encoding: Encoding
+    ) -> PyTree:
+        """Return rough parameters for K sets of rows, given by weighted `responsibilities`."""
+
+    def log_prior(self, params: PyTree, cells: Cells, prior: Prior) -> Array | float:
+        """Return each component's log prior, (K,), up to a constant."""
+        return 0.0
+
+    # Parameters that the data does not determine
+
+    def collapsed(self, params: PyTree, cells: Cells) -> Array:
+        """Tell which components, (K,), have shrunk to a point."""
+        return jnp.zeros(len(jax.tree.leaves(params)[0]), bool)
+
+    def pool(self, params: PyTree, sums: PyTree, cells: Cells, prior: Prior) -> PyTree:
+        """Give parameters with too few values those that all the components show together."""
+        return params
+
+    def describe_constants(self, params: PyTree, cells: Cells) -> PyTree:
+        """Give the columns that were left out parameters that reproduce their value."""
+        return params
+
+    # Reports
+
+    def costs(self, params: PyTree, encoding: Encoding) -> Costs:
+        """Return what the criteria charge for `params`."""
+        return Costs(self, params, encoding)
+
+    def advice(self, params: PyTree, cells: Cells) -> str:
+        """Return a warning if a fit shows that another family suits the data."""
+        return ""
+
+
+def check_family(family: Any) -> Family:
+    """Return a snapshot of `family`, or raise `TypeError` if it is not one."""
+    if not isinstance(family, Family):
+        raise TypeError(f"family must be an instance such as betajax.Beta(); got {family!r}.")
+    return family.snapshot()

@@ -1,0 +1,183 @@
+"""The first stage of a fit: check the arguments, and learn how the data was recorded."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from betajax.cells import Cells, Encoding, new_cells
+from betajax.data.arguments import as_floats, as_log_priors, as_number, check_count, check_size
+from betajax.data.batch import Batch, DataFlags
+from betajax.data.blocks import SparseRows
+from betajax.data.devices import Placement
+from betajax.data.validation import as_rows, check_rows
+from betajax.data.weights import weigh
+from betajax.em import Constraints
+from betajax.families.protocols import Encoder, Family
+from betajax.fitting.options import FitOptions
+from betajax.fitting.settings import SearchSettings
+from betajax.fitting.stopping import StoppingRule
+from betajax.mixture import Mixture, cast
+from betajax.runtime.programs import make_room
+from betajax.runtime.tracing import (
+    AnyArray,
+    certainly,
+    is_spread,
+    is_traced,
+    jit_unless_on_host,
+    namespace,
+    to_host,
+)
+
+
+class Inputs(NamedTuple):
+    """The checked arguments of a fit.
+
+    Attributes
+    ----------
+    family, encoding, constraints, rule, init, n_init, settings
+        The model, when a run of EM stops, and how the search goes.
+    batch : Batch
+        The rows, with their weights counted in rows.
+    unit : ()
+        The caller's sample weight that is worth one row.
+    blank_history : (≥ max_iter,)
+        The history of no iterations, whose size must be static.
+    placement : Placement
+        Where the rows lie.
+    thorough : ()
+        False asks for a short search, for a candidate that is unlikely to be chosen.
+    """
+
+    family: Family
+    batch: Batch
+    unit: AnyArray
+    encoding: Encoding
+    constraints: Constraints
+    rule: StoppingRule
+    init: Mixture | None
+    n_init: AnyArray
+    settings: SearchSettings
+    blank_history: AnyArray
+    placement: Placement
+    thorough: AnyArray = np.True_
+
+
+def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
+    """Check the arguments of `fit`, or raise an error that names the fault."""
+    family, init, placement = options.fitted_family, options.init, Placement.of(x)
+    if init is not None and (init.n_components, init.family) != (n_components, family):
+        raise ValueError(
+            f"init has {init.n_components} components of {init.family}, but the fit asks for "
+            f"{n_components} of {family}."
+        )
+    sharded = placement.mesh is not None
+    x = placement.put(x) if sharded else x
+    x = as_rows(family.encoder, x, getattr(init, "n_columns", None), keep_spread=sharded)
+    family.check(x.dtype, options.shape_prior)
+    check_size(n_components, x)
+    rule, n_init = _stopping_rule(options, x.dtype), check_count("n_init", options.n_init, 1)
+    constraints = options.constraints(np.ones(n_components, bool), x.dtype)
+    log_priors = as_log_priors(options.row_prior, options.labels, x, n_components)
+    if is_spread(x) and is_spread(options.sample_weight):
+        options = options.replace(sample_weight=placement.put(options.sample_weight))
+
+    batch, unit, cells = read_training_rows(family.encoder, x, options)
+    encoding = Encoding(cells, _find_flags(family.encoder, batch, cells, options))
+    batch = batch._replace(log_priors=log_priors)
+    if namespace(batch) is np:
+        batch, placement = _arrange(family.encoder, batch, encoding, options.devices)
+    elif batch.weights is None:
+        batch = batch._replace(weights=_row_weights(batch))
+    if not is_traced(batch):
+        make_room("fit", family, encoding.flags, batch.x.shape, x.dtype, n_components)
+    return Inputs(
+        family=family,
+        batch=placement.put(batch),
+        unit=unit,
+        encoding=encoding,
+        constraints=constraints,
+        rule=rule,
+        init=None if init is None else cast(init, x.dtype),
+        n_init=np.int32(n_init),
+        settings=options.search,
+        blank_history=_blank_history(int(rule.max_iter), x.dtype),
+        placement=placement,
+    )
+
+
+def read_training_rows(
+    encoder: Encoder, x: AnyArray, options: FitOptions
+) -> tuple[Batch, AnyArray, Cells]:
+    """Return the checked rows, the sample weight that is worth one of them, and their cells."""
+    weights, unit, repeats = weigh(options.sample_weight, x, options.weight_kind)
+    if options.cells is not None:
+        if not isinstance(options.cells, Cells) or options.cells.step.shape != x.shape[1:2]:
+            raise ValueError(
+                f"cells must come from find_cells, on data with {x.shape[1]} column(s)."
+            )
+        cells = Cells(*(as_floats(part, x.dtype) for part in options.cells))
+        return check_rows(encoder, x, weights, cells, options.clean), unit, cells
+    exact = options.clean and options.resolution is None
+    steps = as_resolution(0 if exact else options.resolution, x)
+    cells = new_cells(x, options.data_bounds)
+    batch = check_rows(encoder, x, weights, cells, options.clean)
+    return batch, unit, to_host(_find_cells(encoder, batch.x, repeats, cells, steps))
+
+
+def as_resolution(resolution: Any, x: AnyArray) -> AnyArray | None:
+    """Return one rounding step per column, or raise `ValueError`."""
+    if resolution is None:
+        return None
+    steps = as_floats(resolution, x.dtype)
+    if steps.shape not in [(), x.shape[1:2]] or certainly(lambda steps: ~(steps >= 0), steps):
+        raise ValueError(f"resolution must be a step ≥ 0, or one per column; got {resolution!r}.")
+    return steps + np.zeros(x.shape[1], x.dtype)
+
+
+@jit_unless_on_host
+def _find_cells(encoder: Encoder, *arguments: AnyArray) -> Cells:
+    traced = is_traced(arguments)
+    return encoder.find_cells(*(jax.lax.stop_gradient(arguments) if traced else arguments))
+
+
+def _find_flags(encoder: Encoder, batch: Batch, cells: Cells, options: FitOptions) -> DataFlags:
+    if options.clean:
+        flags = DataFlags(
+            ties=options.resolution is not None and certainly(np.any, options.resolution)
+        )
+    else:
+        flags = encoder.find_flags(batch.x, cells)
+    return flags if options.cells is None else cells.for_new_rows(flags)
+
+
+def _stopping_rule(options: FitOptions, dtype: Any) -> StoppingRule:
+    return StoppingRule(
+        as_number(options.tol, dtype, lambda tol: tol >= 0, "tol must be a number of nats ≥ 0"),
+        np.int32(check_count("max_iter", options.max_iter, 1)),
+        np.bool_(options.accelerate),
+        target=np.array(-np.inf, dtype),
+    )
+
+
+def _blank_history(max_iter: int, dtype: Any) -> np.ndarray:
+    # A check for NaN would take the padding for a fault.
+    padding = -np.inf if jax.config.jax_debug_nans else np.nan
+    return np.full(min(2 ** max((max_iter - 1).bit_length(), 10), 2**16), padding, dtype)
+
+
+@jax.jit
+def _row_weights(batch: Batch) -> Array:
+    return batch._replace(valid=None).row_weights()
+
+
+def _arrange(
+    encoder: Encoder, batch: Batch, encoding: Encoding, devices: Any
+) -> tuple[Batch, Placement]:
+    """Order and pack the rows, and pad them to a standard size that the devices can share."""
+    if not is_traced(encoding) and (order := encoder.row_order(batch.x, encoding)) is not None:
+        batch = jax.tree.map(lambda leaf: leaf.take(order, axis=0), batch)
+    batch = batch._replace(x=encoder.pack(batch.x))
+    devices = [None] if devices is None or isinstance(batch.x, SparseRows) else devices
+    return batch.padded(encoder.padding, len(devices)), Placement.over(devices)

@@ -1,0 +1,122 @@
+"""The search from beginning to end: on one summary, and on a larger one if doubt remains."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.data.blocks import SINGLE_BLOCK
+from betajax.fitting.em_state import EMState, initial_state, transfer
+from betajax.fitting.inputs import Inputs
+from betajax.fitting.options import Callback
+from betajax.fitting.problem import Problem
+from betajax.fitting.search.embedding import embed
+from betajax.fitting.search.relabelling import match_labels
+from betajax.fitting.search.schedule import Budget, Proposal, Tally, Trial
+from betajax.fitting.search.summary import subsample_sizes, summarise
+from betajax.fitting.search.trials import SearchState, Stage, anneals, continuing, run_trials
+from betajax.fitting.stopping import StopState
+from betajax.runtime.loops import only_if
+from betajax.runtime.tracing import AnyArray
+
+
+def search(key: Array, inputs: Inputs, problem: Problem, callback: Callback | None) -> EMState:
+    """Return the best run found, ready to be finished on `problem`."""
+
+    def on_summary(size: int | None, earlier: EMState | None) -> tuple[EMState, AnyArray]:
+        prepared = _set_up(key, inputs, problem, earlier, size)
+        summary, thinning, stage, state = inputs.placement.local(prepared)
+        state = run_trials(problem if summary is None else summary, stage, state, callback)
+        if summary is None:
+            return state.best, np.False_
+        return _leave_summary(summary, thinning, state, inputs.thorough)
+
+    first, *larger = subsample_sizes(problem, inputs.batch, inputs.settings)
+    found, in_doubt = on_summary(first, None)
+    if not larger:
+        return found
+    # A component that the subsample can spare may belong to a cluster that only more rows show.
+    return only_if(in_doubt, lambda: on_summary(larger[0], found)[0], found)
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _set_up(
+    key: Array, inputs: Inputs, problem: Problem, earlier: EMState | None, size: int | None
+) -> tuple[Problem | None, Array, Stage, SearchState]:
+    """Return the summary if one is needed, its thinning, and a search that is about to begin."""
+    settings, rule = inputs.settings, inputs.rule
+    summary_key, embedding_key, trial_key = jax.random.split(jax.random.fold_in(key, size or 0), 3)
+    summary, thinning = summarise(summary_key, problem, inputs.batch, size, settings)
+    searched = problem if summary is None else summary
+    if summary is not None:
+        rough = jnp.maximum(rule.tol, settings.subsample_tol)
+        rule = rule._replace(
+            tol=jnp.where(thinning > 1, rough, settings.binned_tol_factor * rule.tol)
+        )
+
+    blank = _blank_run(searched, inputs.blank_history)
+    budget = _budget(inputs, searched, blank, thinning, binned=summary is not None and size is None)
+    state = SearchState(blank, blank, jnp.int32(Trial.FRESH), Proposal(), Tally(), jnp.int32(0))
+    if earlier is not None:
+        state = continuing(state, transfer(earlier, 1 / thinning))
+        budget = budget._replace(n_init=jnp.int32(0))
+    embedding = embed(embedding_key, searched, settings)
+    return summary, thinning, Stage(trial_key, embedding, budget, rule, settings), state
+
+
+def _blank_run(summary: Problem, history: Array) -> EMState:
+    """Return a run that has stopped without a pass, so that any other replaces it."""
+    sets = jnp.zeros((len(summary.active), summary.blocks.weights.size), history.dtype)
+    params = jax.eval_shape(summary.start, sets)
+    origin = jax.tree.map(jnp.zeros_like, jax.eval_shape(summary.family.to_coordinates, params))
+    run = initial_state(summary, sets[:, 0] + 1, summary.family.from_coordinates(origin), history)
+    return run._replace(stop=StopState(stopped=np.True_))
+
+
+def _budget(
+    inputs: Inputs, summary: Problem, run: EMState, thinning: Array, binned: bool
+) -> Budget:
+    """Return the budget of a search, which grows with K and with how cheap its trials are."""
+    settings, n_rows = inputs.settings, inputs.batch.x.shape[0]
+    k, (least, most) = summary.active.sum(dtype=jnp.int32), settings.patience_range
+    if binned:
+        scale = float(np.clip((n_rows / settings.cheap_rows) ** 0.5, *settings.binned_patience))
+    else:
+        scale = min(settings.cheap_rows / summary.blocks.weights.size, 1) ** 0.5
+    patience = jnp.minimum(settings.patience_per_component * k, most).astype(jnp.float32) * scale
+    annealing_effort = anneals(summary, run, settings)
+    # Where annealing is used, it finds what swaps and fresh starts cannot.
+    patience = jnp.maximum(patience * float(not annealing_effort), least)
+    patience = jnp.where(inputs.thorough, jnp.int32(patience), 1)
+    n_init, many_rows = jnp.where(k > 1, inputs.n_init, 1), binned and n_rows > SINGLE_BLOCK
+    allowance = n_init + settings.trials_per_component * k
+    return Budget(
+        n_init=n_init,
+        patience=patience,
+        progress=jnp.where(thinning > 1, settings.subsample_progress, settings.progress).astype(
+            thinning.dtype
+        ),
+        confirmations=jnp.int32(
+            settings.binned_confirmations if many_rows else settings.confirmations
+        ),
+        max_trials=allowance + 2 * patience,
+        annealing_effort=jnp.int32(annealing_effort),
+        max_annealed_trials=allowance + settings.max_annealed_trials,
+    )
+
+
+@jax.jit
+def _leave_summary(
+    summary: Problem, thinning: Array, state: SearchState, thorough: Array
+) -> tuple[EMState, Array]:
+    """Move the best run to all the data. It is in doubt unless a swap was declined there."""
+    best = state.best
+    if summary.blocks.log_priors is not None:
+        # The labels weigh so little in a subsample that a run may have drifted from them.
+        mixture = best.iterate.mixture
+        ordered = match_labels(summary, mixture.weights, mixture.params)
+        best = initial_state(summary, *ordered, best.history)
+    in_doubt = (state.tally.declined == 0) & thorough & (summary.active.sum() > 1)
+    return transfer(best, thinning), in_doubt

@@ -1,0 +1,130 @@
+"""The order of work in a fit: a warm start or a search, then runs on all the data."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_batching import sequential_vmap
+
+from betajax.fitting.accelerated_em import run_em
+from betajax.fitting.degeneracy import copies, mark_redundant
+from betajax.fitting.em_state import EMState, initial_state, outranks
+from betajax.fitting.implicit import attach_derivatives
+from betajax.fitting.inputs import Inputs
+from betajax.fitting.options import Callback
+from betajax.fitting.problem import Problem, encode
+from betajax.fitting.result import FitResult, finalise
+from betajax.fitting.search.relabelling import contradicts_labels
+from betajax.fitting.search.stages import search
+from betajax.fitting.settings import EM
+from betajax.fitting.stopping import StoppingRule, StopReason
+from betajax.mixture import Mixture
+from betajax.runtime.arrays import choose
+from betajax.runtime.loops import only_if, repeat
+from betajax.runtime.tracing import AnyArray, is_traced, to_host
+
+
+def solve(
+    key: Array, inputs: Inputs, problem: Problem, callback: Callback | None = None
+) -> FitResult:
+    """Fit the active components. The others get weight 0 and come last."""
+    return finalise(inputs, *reach_maximum(key, inputs, problem, callback), problem.offset)
+
+
+def solve_inputs(key: Array, inputs: Inputs, callback: Callback | None) -> FitResult:
+    """Encode and solve: step by step on the host, or as one differentiable program."""
+    if is_traced(key, inputs):
+        return _solve_traced(key, inputs)
+    return solve(key, inputs, encode(inputs), callback)
+
+
+@jax.jit
+def _solve_traced(key: Array, inputs: Inputs) -> FitResult:
+    frozen = jax.lax.stop_gradient(inputs)
+    if inputs.batch.valid is not None:
+        # Invalid data must not hold up the rest of a batch.
+        max_iter = jnp.where(inputs.batch.valid.all(), inputs.rule.max_iter, 0)
+        frozen = frozen._replace(rule=frozen.rule._replace(max_iter=max_iter))
+
+    def solve_one(key: Array, inputs: Inputs) -> FitResult:
+        return solve(key, inputs, encode(inputs))
+
+    # In lockstep a batch costs its slowest member at every stage, which a CPU cannot win back.
+    one_by_one = jax.default_backend() == "cpu" and inputs.placement.mesh is None
+    result = (sequential_vmap(solve_one) if one_by_one else solve_one)(key, frozen)
+    return attach_derivatives(result, inputs)
+
+
+def reach_maximum(
+    key: Array, inputs: Inputs, problem: Problem, callback: Callback | None
+) -> tuple[EMState, AnyArray]:
+    """Return the finished run, and whether to sort its components, whose order nobody chose."""
+    unlabelled = np.bool_(inputs.batch.log_priors is None)
+
+    def afresh() -> EMState:
+        return _finish(problem, search(key, inputs, problem, callback), inputs.rule, callback)
+
+    if inputs.init is None:
+        return afresh(), unlabelled
+    warm = _warm_start(problem, inputs.init, inputs.blank_history)
+    warm = _finish(problem, warm, inputs.rule, callback)
+    if inputs.constraints.fixed is not None:
+        return warm, np.False_
+    in_doubt = _in_doubt(problem, inputs.init, warm)
+    return only_if(in_doubt, lambda: _better_of(afresh(), warm, unlabelled), (warm, np.False_))
+
+
+def _finish(
+    problem: Problem, state: EMState, rule: StoppingRule, callback: Callback | None
+) -> EMState:
+    """Run EM on all the data, and once more if some parameters had to be pooled."""
+
+    def one_round(carry: tuple[EMState, AnyArray]) -> tuple[EMState, AnyArray]:
+        return _pool_scarce_columns(problem, run_em(problem, carry[0], rule, callback), carry[1])
+
+    if problem.encoding.flags.missing:
+        # A loop, so that a traced fit holds one copy of EM for both rounds.
+        state = repeat(lambda carry: to_host(carry[1]) > 0, one_round, (state, np.int32(2)))[0]
+    else:
+        state = run_em(problem, state, rule, callback)
+    # Labels and fixed parameters tell components apart even if their densities are the same.
+    interchangeable = problem.blocks.log_priors is None and problem.constraints.fixed is None
+    return mark_redundant(problem, state) if interchangeable and len(state.unsound) > 1 else state
+
+
+@jax.jit
+def _pool_scarce_columns(problem: Problem, state: EMState, rounds: Array) -> tuple[EMState, Array]:
+    """Start again if pooling moves a parameter and a round is left. Return the rounds to go."""
+    (mixture, coordinates, *_), constraints = state.iterate, problem.constraints
+    sums = state.iterate.statistics.sums
+    params = problem.family.pool(mixture.params, sums, mixture.cells, constraints.prior)
+    params = constraints.keep_fixed(mixture.params, params)
+    pooled = initial_state(problem, mixture.weights, params, state.history)
+    moved = (jnp.abs(pooled.iterate.coordinates - coordinates) > EM.pooling_distance).any()
+    rounds = jnp.where(moved, rounds - 1, 0)
+    return choose(rounds > 0, pooled, state), rounds
+
+
+@jax.jit
+def _warm_start(problem: Problem, init: Mixture, history: Array) -> EMState:
+    weights = jnp.maximum(init.weights, float(np.finfo(init.weights.dtype).tiny) ** 0.5)
+    return initial_state(problem, weights, init.params, history)
+
+
+@jax.jit
+def _in_doubt(problem: Problem, init: Mixture, warm: EMState) -> Array:
+    """Tell whether a warm start began or ended so badly that a fresh search is worth its time."""
+    mixture = warm.iterate.mixture
+    saddle = copies(problem, mixture, EM.saddle_distance) & warm.stop.is_due_to(
+        StopReason.CONVERGED
+    )
+    faulty = (warm.unsound | saddle | init.family.collapsed(init.params, init.cells)).any()
+    if problem.blocks.log_priors is None:
+        return faulty
+    return faulty | contradicts_labels(problem, mixture)
+
+
+@jax.jit
+def _better_of(fresh: EMState, warm: EMState, unlabelled: Array) -> tuple[EMState, Array]:
+    renewed = outranks(fresh, warm, EM.restart_gain)
+    return choose(renewed, fresh, warm), renewed & unlabelled

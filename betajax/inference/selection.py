@@ -1,0 +1,233 @@
+"""A sweep over the number of components."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from betajax.data.arguments import check_count, check_key, check_size, refuse_traced
+from betajax.data.blocks import SINGLE_BLOCK
+from betajax.data.chunks import Chunks
+from betajax.data.precision import needs_double
+from betajax.data.weights import are_frequencies
+from betajax.em.inputs import ModelInputs
+from betajax.families import Beta
+from betajax.families.protocols import Family, Prior, check_family
+from betajax.fitting.criteria import Criteria, score_fit, with_laplace_prior
+from betajax.fitting.inputs import Inputs, validate
+from betajax.fitting.options import Callback, FitOptions
+from betajax.fitting.problem import encode
+from betajax.fitting.result import FitResult, Status
+from betajax.fitting.solve import solve
+from betajax.mixture import assemble
+from betajax.mixture.precision import in_double_if
+from betajax.runtime.arrays import take
+from betajax.runtime.tracing import to_host
+
+_CRITERIA = (*Criteria._fields, "cv")
+_FOLDS = 5
+_ROUGH_TOL = 0.3
+
+
+class Selection(NamedTuple):
+    """What `select` returns.
+
+    Attributes
+    ----------
+    best : FitResult
+        The chosen fit.
+    n_components : int
+        Its number of components.
+    candidates : tuple of int
+        The numbers that were tried, in the order of the next two fields.
+    fits : tuple of FitResult
+    criteria : Criteria
+        Each field has one entry per candidate.
+    cv : ndarray or None
+        With that criterion, each candidate's negative held-out log-likelihood, over five folds.
+    """
+
+    best: FitResult
+    n_components: int
+    candidates: tuple[int, ...]
+    fits: tuple[FitResult, ...]
+    criteria: Criteria
+    cv: np.ndarray | None = None
+
+
+class _Candidate(NamedTuple):
+    rank: tuple[float, int]
+    fit: FitResult
+    criteria: Criteria
+    value: float
+
+
+def select(
+    key: Array,
+    x: ArrayLike,
+    candidates: Iterable[int],
+    *,
+    family: Family = Beta(),  # noqa: B008
+    criterion: str = "mml",
+    patience: int | None = None,
+    callback: Callback | None = None,
+    **options: Any,
+) -> Selection:
+    """Fit each candidate number of components, and choose one.
+
+    A degenerate fit, whose likelihood means nothing, is chosen only if all of them are. The sweep
+    is compiled once, for the largest candidate. It does not work under `jit` or `vmap`.
+
+    On more than 4,096 rows, once a candidate has lost to a smaller one, those larger still get a
+    short search and a tolerance of 0.3 nats. One that wins even so is fitted again in full.
+
+    Parameters
+    ----------
+    key : PRNG key
+    x : array_like, shape (N, d) or (N,)
+    candidates : iterable of int
+        The numbers of components to try, such as ``range(1, 9)``.
+    family : Family, default ``Beta()``
+    criterion : {"mml", "bic", "aic", "icl", "laplace", "cv"}, default "mml"
+        "cv" is the held-out likelihood over five random folds, at six times the cost. With
+        "laplace", `shape_prior` defaults to (0.1, 0.1) for the fits too, in a family with shapes.
+    patience : int, optional
+        Stop once this many candidates in a row have failed to improve the criterion.
+    callback, **options
+        As for `fit`, except those that name components: `init`, `fixed`, `labels` and `row_prior`.
+
+    Returns
+    -------
+    Selection
+    """
+    check_key(key)
+    if criterion not in _CRITERIA:
+        raise ValueError(f"criterion must be one of {_CRITERIA}; got {criterion!r}.")
+    if not isinstance(candidates, Iterable):
+        raise TypeError(f"candidates must be a sequence such as range(1, 9); got {candidates!r}.")
+    sizes = tuple(check_count("Each candidate", k, 1) for k in candidates)
+    if not sizes:
+        raise ValueError("candidates is empty.")
+    if isinstance(x, Chunks):
+        raise TypeError(
+            "select needs the data in memory. Choose K on a sample, then fit the chunks."
+        )
+    refuse_traced(
+        "select cannot be traced. Use fit and criteria for each candidate.", key, x, options
+    )
+    if {"init", "fixed", "labels", "row_prior"} & options.keys():
+        raise TypeError("init, fixed, labels and row_prior need one number of components; use fit.")
+    options["shape_prior"] = fitting_shape_prior(family, criterion, options.get("shape_prior"))
+    settings = FitOptions(family=family, callback=callback, **options)
+    return in_double_if(
+        needs_double(x, settings.data_bounds),
+        lambda: _sweep(key, x, sizes, criterion, patience, settings),
+    )
+
+
+def fitting_shape_prior(family: Family, criterion: str, shape_prior: Any) -> Any:
+    """Return the prior under which `select` fits. Laplace's criterion needs a posterior mode."""
+    needs_one = shape_prior is None and criterion == "laplace"
+    return check_family(family).weak_shape_prior if needs_one else shape_prior
+
+
+def _sweep(
+    key: Array,
+    x: ArrayLike,
+    sizes: tuple[int, ...],
+    criterion: str,
+    patience: int | None,
+    options: FitOptions,
+) -> Selection:
+    # A sweep that may stop early pays for large shapes only if it reaches them.
+    slots = [max(sizes) if patience is None else min(max(sizes), _round_up(k)) for k in sizes]
+    inputs = validate(x, slots[0], options)
+    problem, prior = encode(inputs), with_laplace_prior(options).prior(inputs.unit.dtype)
+
+    def assess(size: int, n_slots: int, rough: bool) -> _Candidate:
+        check_size(n_slots, inputs.batch.x)
+        constraints = inputs.constraints._replace(active=np.arange(n_slots) < size)
+        sized = inputs._replace(constraints=constraints)
+        if rough:
+            rule = sized.rule._replace(tol=np.maximum(sized.rule.tol, _ROUGH_TOL))
+            sized = sized._replace(rule=rule, thorough=np.False_)
+        result = solve(key, sized, problem._replace(constraints=constraints), options.callback)
+        scores = _score(result, sized, prior)[0]
+        if criterion == "cv":
+            value = _held_out_loss(key, sized, prior, options.callback)
+        else:
+            value = getattr(scores, criterion)
+        # Among degenerate fits the smallest is the least misleading.
+        usable = int(result.status) != Status.DEGENERATE and np.isfinite(value)
+        return _Candidate((value if usable else np.inf, size), _trim(result, size), scores, value)
+
+    tried: list[_Candidate] = []
+    best = 0
+    for size, n_slots in zip(sizes, slots, strict=True):
+        beaten = any(sizes[best] < other < size for other in sizes[: len(tried)])
+        rough = beaten and inputs.batch.x.shape[0] > SINGLE_BLOCK
+        candidate = assess(size, n_slots, rough)
+        if rough and candidate.rank < tried[best].rank:
+            candidate = min(assess(size, n_slots, rough=False), candidate, key=lambda c: c.rank)
+        tried.append(candidate)
+        best = min(range(len(tried)), key=lambda index: tried[index].rank)
+        if patience is not None and len(tried) - 1 - best >= patience:
+            break
+    _, fits, scores, values = zip(*tried, strict=True)
+    table, losses = Criteria(*np.array(scores).T), np.array(values) if criterion == "cv" else None
+    return Selection(fits[best], sizes[best], sizes[: len(fits)], fits, table, losses)
+
+
+def _score(result: FitResult, inputs: Inputs, prior: Prior) -> tuple[Criteria, np.ndarray]:
+    """Return the criteria of a fit on the rows of `inputs`, and the log-likelihood."""
+    constraints = inputs.constraints._replace(prior=prior)
+    given = result.mixture, inputs.batch, inputs.encoding.flags, constraints, inputs.unit
+    return to_host(score_fit(ModelInputs(*given)))
+
+
+def _held_out_loss(key: Array, inputs: Inputs, prior: Prior, callback: Callback | None) -> float:
+    """Return the negative log-likelihood of each fold under a fit to the others, in total."""
+    weights = np.asarray(inputs.batch.weights)
+
+    def part(fractions: np.ndarray) -> Inputs:
+        kept = inputs.placement.put((weights * fractions).astype(weights.dtype))
+        return inputs._replace(batch=inputs.batch._replace(weights=kept))
+
+    loss = 0.0
+    for held_out in _draw_folds(key, weights):
+        training = part(1 - held_out)
+        result = solve(key, training, encode(training), callback)
+        loss -= float(_score(result, part(held_out), prior)[1])
+    return loss
+
+
+def _draw_folds(key: Array, weights: np.ndarray) -> np.ndarray:
+    """Return the share of each row that each fold holds out, (folds, N).
+
+    The copies of a repeated row are dealt out like any other rows.
+    """
+    # Salted, so that the folds are independent of data that was simulated from the same seed.
+    generator = np.random.default_rng([0xF01D, *np.ravel(jax.random.key_data(key))])
+    copies = (weights if are_frequencies(weights, "auto") else weights > 0).astype(np.int64)
+    return generator.multinomial(copies, [1 / _FOLDS] * _FOLDS).T / np.maximum(copies, 1)
+
+
+def _round_up(size: int) -> int:
+    return max(8, 2 ** (size - 1).bit_length())
+
+
+def _trim(result: FitResult, size: int) -> FitResult:
+    """Drop the components that were masked."""
+    mixture, stats = result.mixture, result.statistics
+    assert stats is not None
+    padded = to_host((mixture.weights, mixture.params, result.unsound, stats.counts, stats.sums))
+    weights, params, unsound, counts, sums = jax.device_put(take(padded, slice(size)))
+    return result._replace(
+        mixture=assemble(mixture.family, weights, params, mixture.cells),
+        unsound=unsound,
+        statistics=dataclasses.replace(stats, counts=counts, sums=sums),
+    )

@@ -1,0 +1,63 @@
+"""The check of rows against a mixture that already exists."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from betajax.data.arguments import as_log_priors
+from betajax.data.batch import Batch, DataFlags
+from betajax.data.validation import as_rows, check_rows
+from betajax.data.weights import as_weights, weigh
+from betajax.mixture import Mixture, cast, check_mixture
+from betajax.runtime.programs import make_room
+from betajax.runtime.tracing import AnyArray, is_traced
+
+
+class Evaluation(NamedTuple):
+    """A mixture and checked rows in the same dtype, with what those rows may hold."""
+
+    mixture: Mixture
+    batch: Batch
+    flags: DataFlags
+
+
+def read_rows(
+    mixture: Mixture,
+    x: Any,
+    sample_weight: Any = None,
+    *,
+    weight_kind: str | None = None,
+    labels: Any = None,
+    row_prior: Any = None,
+    clean: bool = False,
+    pad: bool = False,
+) -> tuple[Evaluation, AnyArray]:
+    """Check `x` against the mixture. With `pad`, similar numbers of rows share a program.
+
+    With a `weight_kind` the weights are counted in rows. The second result is then the caller's
+    weight that is worth one row.
+    """
+    check_mixture(mixture)
+    encoder = mixture.family.encoder
+    x = as_rows(encoder, x, mixture.n_columns)
+    mixture = cast(mixture, x.dtype)
+    if weight_kind is None:
+        weights, unit = as_weights(sample_weight, x), np.ones((), x.dtype)
+    else:
+        weights, unit, _ = weigh(sample_weight, x, weight_kind, need_some=False)
+    batch = check_rows(encoder, x, weights, mixture.cells, clean)
+    flags = DataFlags() if clean else encoder.find_flags(batch.x, mixture.cells)
+    flags = mixture.cells.for_new_rows(flags)
+    batch = batch._replace(log_priors=as_log_priors(row_prior, labels, x, mixture.n_components))
+    if not is_traced(batch):
+        batch = batch._replace(x=encoder.pack(batch.x))
+        batch = batch.padded(encoder.padding) if pad else batch
+        if not is_traced(mixture.params):
+            make_room(mixture.family, flags, batch.x.shape, x.dtype, mixture.n_components)
+    return Evaluation(mixture, batch, flags), unit
+
+
+def read_points(mixture: Mixture, x: Any, sample_weight: Any = None, **options: Any) -> Evaluation:
+    """Check rows as `read_rows` does, for a density, which takes each inner value as a point."""
+    evaluation = read_rows(mixture, x, sample_weight, **options)[0]
+    return evaluation._replace(flags=evaluation.flags.untied)

@@ -1,0 +1,51 @@
+"""Row-wise answers for tables of any length, in bounded memory and with few compilations."""
+
+from typing import Any
+
+import numpy as np
+
+from betajax.data.tables import is_sparse
+from betajax.data.validation import InvalidValueError
+from betajax.mixture import Mixture
+from betajax.mixture.density import score_rows
+from betajax.mixture.inputs import read_points
+
+_VALUES_PER_CHUNK = 2**20
+
+
+def mixture_in(model: Any) -> Any:
+    """Return the mixture of a `FitResult`, `Selection` or estimator, and anything else as it is.
+
+    They are known by their attributes, since their classes lie above most callers in the package.
+    """
+    if hasattr(model, "get_params"):
+        if getattr(model, "mixture_", None) is None:
+            name = type(model).__name__
+            raise ValueError(f"This {name} has no mixture_. Fit a mixture estimator first.")
+        return model.mixture_
+    result = getattr(model, "best", model)
+    return getattr(result, "mixture", result)
+
+
+def chunk_rows(x: Any, n_components: int) -> int:
+    """Return how many rows of `x` to handle at a time."""
+    width = x.nnz / x.shape[0] * n_components if is_sparse(x) else np.prod(x.shape[1:])
+    return 2 ** max(int(np.log2(_VALUES_PER_CHUNK / (width + n_components))), 6)
+
+
+def predict(mixture: Mixture, x: Any, answer: str) -> np.ndarray:
+    """Return `score_rows` of a NumPy, memory-mapped or CSR table, chunk by chunk."""
+    n, size = x.shape[0], chunk_rows(x, mixture.n_components)
+    result = None
+    for first in range(0, n, size):
+        try:
+            evaluation = read_points(mixture, x[first : first + size], pad=True)
+        except InvalidValueError as error:
+            raise error.shifted(first) from None
+        rows = min(size, n - first)
+        scores = np.asarray(score_rows(*evaluation, answer))[:rows]
+        if result is None:
+            result = np.empty((n, *scores.shape[1:]), scores.dtype)
+        result[first : first + rows] = scores
+    assert result is not None
+    return result

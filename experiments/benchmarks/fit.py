@@ -1,0 +1,161 @@
+"""Time, likelihood and peak memory of whole fits and of one EM pass, beside the peers.
+
+Run ``python -m experiments.benchmarks.fit [fits] [passes] [cold] [recorded]``.
+"""
+
+import functools
+import statistics
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gmmx
+import jax
+import nongaussian_mixtures
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.mixture import GaussianMixture
+
+import betajax as bj
+from experiments.benchmarks.timing import (
+    best_time,
+    methylation_like,
+    overlapping,
+    peak_megabytes,
+    process_time,
+)
+
+
+def _gmmx(x: np.ndarray, k: int) -> float:
+    with jax.enable_x64(False):
+        start = gmmx.GaussianMixtureModelJax.from_k_means(
+            x.astype(np.float32), k, covariance_type="diag", n_init=1, random_state=0
+        )
+        result = gmmx.EMFitter().fit(x=x.astype(np.float32), gmm=start)
+        return float(result.log_likelihood) * len(x)
+
+
+def _rival(x: np.ndarray, k: int, **options: Any) -> float:
+    return nongaussian_mixtures.BetaMixture(k, random_state=0, **options).fit(x).lower_bound_ * len(
+        x
+    )
+
+
+def fits() -> None:
+    """Print warm default fits. Each model's log-likelihood is on the same data."""
+    tools: dict[str, Callable[[np.ndarray, int], float]] = {
+        "`bj.fit`": lambda x, k: float(bj.fit(jax.random.key(0), x, k).log_likelihood),
+        "`bj.BetaMixture`": lambda x, k: bj.BetaMixture(k, random_state=0).fit(x).log_likelihood_,
+        "nongaussian-mixtures": _rival,
+        "the same, `tol=1e-6`": functools.partial(_rival, tol=1e-6, max_iter=1000),
+        "gmmx, float32 Gaussians": _gmmx,
+    }
+    print("| data | tool | ms | × `bj.fit` | log-likelihood | peak MB |\n|---|---|---|---|---|---|")
+    for x, k in [
+        (methylation_like(850_000), 3),
+        (overlapping(200_000, 8, 8), 8),
+        (overlapping(1000, 2, 3), 3),
+    ]:
+        ours = None
+        for name, tool in tools.items():
+            work = functools.partial(tool, x, k)
+            if "tol" in name and x.shape[1] == 1:
+                continue
+            seconds, likelihood = best_time(work, budget=1)
+            ours = ours or seconds
+            label = f"{len(x):,} × {x.shape[1]}, K = {k}" * (seconds == ours)
+            print(
+                f"| {label} | {name} | {1e3 * seconds:,.1f} | {seconds / ours:.1f} "
+                f"| {likelihood:,.1f} | {peak_megabytes(work):.0f} |",
+                flush=True,
+            )
+
+
+def _per_iteration(run: Callable[[int], Any], few: int, many: int) -> float:
+    """Return the time of one more iteration, which leaves out the start and the preparation."""
+    short, long = (
+        best_time(functools.partial(run, n), repeats=3, budget=1)[0] for n in (few, many)
+    )
+    return (long - short) / (many - few)
+
+
+def _pass_times(n: int, d: int, k: int) -> tuple[float, float]:
+    x = overlapping(n, d, k, concentration=10 if d < 16 else 3).clip(1e-9, 1 - 1e-9)
+    means = np.random.default_rng(0).uniform(0.45, 0.55, (k, d))
+    init = bj.Mixture(bj.Beta(), np.ones(k) / k, 3 * np.stack([means, 1 - means], axis=-1))
+    job = functools.partial(bj.fit, jax.random.key(0), x, k, init=init, tol=0, accelerate=False)
+    # Holding no component fixed changes nothing, except that the fit never starts afresh.
+    job = functools.partial(job, fixed=np.zeros(k, bool), cells=init.cells)
+
+    def ours(iterations: int) -> None:
+        assert job(max_iter=iterations).n_iter == iterations
+
+    def theirs(iterations: int) -> None:
+        options = {"covariance_type": "diag", "init_params": "random_from_data", "random_state": 0}
+        GaussianMixture(k, tol=0, max_iter=iterations, **options).fit(x)
+
+    return _per_iteration(ours, 1, 11), _per_iteration(theirs, 1, 4)
+
+
+def passes() -> None:
+    """Print one EM iteration, M-step included, beside one of a diagonal Gaussian mixture."""
+    print("| N | d | K | betajax ms | scikit-learn ms | ratio |\n|---|---|---|---|---|---|")
+    ratios = []
+    for n, d, k in [(2**20, 1, 3), (2**20, 3, 8), (2**20, 16, 16), (2**17, 128, 32)]:
+        ours, theirs = _pass_times(n, d, k)
+        ratios.append(theirs / ours)
+        print(
+            f"| {n:,} | {d} | {k} | {1e3 * ours:.1f} | {1e3 * theirs:.0f} | {ratios[-1]:.1f} |",
+            flush=True,
+        )
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.1f}")
+
+
+def cold() -> None:
+    """Print the time of a new process up to its first result."""
+    baseline = process_time("import jax, sklearn.mixture")
+    setup = (
+        "import jax, numpy, betajax as bj; x = numpy.random.default_rng(0).beta(2, 3, (1000, 2))"
+    )
+    print(
+        f"| new process | seconds | × the imports |\n|---|---|---|\n"
+        f"| `import jax, sklearn.mixture` | {baseline:.2f} | 1.0 |"
+    )
+    for call in "bj.fit(jax.random.key(0), x, 3)", "bj.BetaMixture(3).fit(x)":
+        seconds = process_time(f"{setup}; jax.block_until_ready({call})", repeats=2)
+        print(f"| `{call}` | {seconds:.2f} | {seconds / baseline:.1f} |", flush=True)
+
+
+def recorded() -> None:
+    """Print what edges, ties and gaps cost, against the same data without them."""
+    print("| data | clean ms | edges | rounded | 20% gaps |\n|---|---|---|---|---|")
+    for x, k in [
+        (methylation_like(850_000), 3),
+        (overlapping(200_000, 8, 8), 8),
+        (overlapping(1000, 2, 3), 3),
+    ]:
+        gaps = np.where(np.random.default_rng(1).random(x.shape) < 0.2, np.nan, x)
+        edges = np.where(x < np.quantile(x, 0.02), 0, np.where(x > np.quantile(x, 0.98), 1, x))
+        times = [
+            best_time(functools.partial(bj.fit, jax.random.key(0), v, k))[0]
+            for v in (x, edges, x.round(2), gaps)
+        ]
+        ratios = " | ".join(f"{seconds / times[0]:.1f}×" for seconds in times[1:])
+        print(
+            f"| {len(x):,} × {x.shape[1]}, K = {k} | {1e3 * times[0]:.1f} | {ratios} |", flush=True
+        )
+
+
+def main() -> None:
+    """Run the parts named on the command line, or all of them."""
+    jax.config.update("jax_enable_x64", True)
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    for part in fits, passes, cold, recorded:
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()
+            print()
+
+
+if __name__ == "__main__":
+    main()
