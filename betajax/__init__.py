@@ -9,8 +9,7 @@ from betajax.data.chunks import Chunks
 from betajax.em import Statistics
 from betajax.em.expectation import e_step
 from betajax.em.maximisation import expected_log_likelihood, m_step
-from betajax.em.online import online_step
-from betajax.em.step import em_step
+from betajax.em.steps import em_step, online_step
 from betajax.families import (
     Beta,
     BetaBinomial,

@@ -65,7 +65,7 @@ def test_no_rows_can_be_drawn():
 @pytest.mark.parametrize("total_count", [[1, 2], np.ones((3, 2))])
 def test_misshapen_totals_are_refused(total_count):
     mixture = bj.Mixture(bj.DirichletMultinomial(), [1], [[1, 2]])
-    with pytest.raises(ValueError, match=r"total_count has .* Give one number, (one for each of the 3|or one per row)"):
+    with pytest.raises(ValueError, match=r"one for each of the 3 rows|or one per row"):
         bj.sample(KEY, mixture, 3, total_count=total_count)
 
 

@@ -27,7 +27,9 @@ def test_em_step_never_lowers_the_likelihood(truth, seed, rounded):
     for _ in range(8):
         mixture, info = bj.em_step(mixture, x)
         trace.append(info.log_likelihood)
-    assert (np.diff(trace) >= -1e-8 * (1 + np.abs(trace[:-1]))).all()
+    # A component that has collapsed has shapes so large that their own rounding error shows.
+    rounding = np.finfo(float).eps * mixture.params.max()
+    assert (np.diff(trace) >= -1e-8 * (1 + np.abs(trace[:-1])) - rounding).all()
 
 
 @pytest.mark.parametrize("mixture", MIXTURES)

@@ -35,7 +35,7 @@ def test_imports_point_down_and_no_module_is_loose():
 
 
 def test_only_the_families_test_a_family():
-    """Elsewhere no condition may name a family's class, or read an attribute that is not a method."""
+    """Elsewhere no condition may name a family's class, or read one of its flags."""
     kinds = {*families.__all__, "GroupedFamily", "ContinuousFamily", "CountFamily"}
     for path, source in SOURCES.items():
         if path.startswith("families/"):

@@ -42,7 +42,7 @@ def test_chunks_show_the_same_cells_as_the_whole(limit):
     seen = survey(bj.Chunks(np.split(x, 9)), bj.Beta.encoder, None, np.zeros(1, int))
     plain = bj.Mixture(bj.Beta(), [1], np.ones((1, 3, 2))).cells
     chex.assert_trees_all_close(seen.find_cells(bj.Beta.encoder, plain, None), bj.find_cells(x))
-    assert seen.has_gaps
+    assert seen.has_missing
 
 
 def test_a_rare_column_of_large_chunks_is_not_left_out():

@@ -6,8 +6,7 @@ from betajax.cells import Cells
 from betajax.cells.geometry import rounding_width, scaling_error
 from betajax.data.blocks import stratified_rows
 from betajax.runtime.arrays import row_minima, running_maxima, transposed
-from betajax.runtime.loops import only_if
-from betajax.runtime.tracing import AnyArray, may_hold, namespace
+from betajax.runtime.tracing import AnyArray, may_hold, namespace, only_if
 
 CLIPPING_ZONE = 1.001e-3
 """A repeated extreme this close to an edge is taken for the user's own clipping."""

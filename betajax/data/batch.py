@@ -13,25 +13,16 @@ from betajax.runtime.tracing import AnyArray, PyTree
 
 
 class Batch(NamedTuple):
-    """Data that is safe to compute with.
+    """N rows that are safe to compute with.
 
-    Attributes
-    ----------
-    x : (N, ...)
-        The rows on the unit scale: an array, or a pytree of arrays that has a `shape` and a
-        `dtype`. Rows that do not count hold the encoder's padding.
-    weights : (N,) or None
-        The sample weights.
-    valid : (N,) or None
-        Whether each row is valid or has no weight. None if that is certain.
-    log_priors : (N, K) or None
-        The logarithms of each row's own factors on the mixing weights.
+    `x` is on the unit scale. It is an array, or a pytree of arrays that has a `shape` and a
+    `dtype`. Rows that do not count hold the encoder's padding.
     """
 
     x: PyTree
-    weights: AnyArray = None
-    valid: AnyArray = None
-    log_priors: AnyArray = None
+    weights: AnyArray = None  # (N,): the sample weights.
+    valid: AnyArray = None  # (N,): whether each row is valid or has no weight. None if certain.
+    log_priors: AnyArray = None  # (N, K): the logs of each row's factors on the mixing weights.
 
     def row_weights(self) -> Array:
         """Return each row's weight, and NaN for an invalid row, so that it shows in every sum."""
@@ -63,10 +54,8 @@ class DataFlags:
     ties: bool = False
     few_levels: bool = False
     """All values are small multiples of their step, so a family may look them up in a table."""
-    exact: bool = False
-    """The result goes to the user, so a family must not trade digits for speed."""
-    constants: bool = False
-    """A column that was constant in training may hold another value."""
+    exact: bool = False  # The result goes to the user, so a family must not trade digits for speed.
+    constants: bool = False  # A column that was constant in training may hold another value.
 
     @property
     def untied(self) -> "DataFlags":

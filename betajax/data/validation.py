@@ -39,21 +39,11 @@ class InvalidValueError(ValueError):
 
 
 class Rule(NamedTuple):
-    """One way in which data can be invalid.
+    """One way in which data can be invalid."""
 
-    Attributes
-    ----------
-    broken : (N,) or shaped like the data
-        The rows, or the values, at fault.
-    complaint : str, or a function that returns one
-        What is wrong and what to do about it. It follows "… holds 3.5, " or "… sums to 3.5, ".
-    values : array, optional
-        The array that the message quotes, if a row has several.
-    """
-
-    broken: AnyArray
-    complaint: str | Callable[[], str]
-    values: AnyArray = None
+    broken: AnyArray  # The rows, (N,), or the values at fault.
+    complaint: str | Callable[[], str]  # It follows "… holds 3.5, " or "… sums to 3.5, ".
+    values: AnyArray = None  # The array that the message quotes, if a row has several.
 
 
 class RowFormat(Protocol):

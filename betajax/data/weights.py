@@ -11,21 +11,11 @@ _KINDS = ("auto", "frequency", "relative")
 
 
 class Weighting(NamedTuple):
-    """Sample weights, counted in rows.
+    """Sample weights, counted in rows. Without weights, the arrays of shape (N,) are None."""
 
-    Attributes
-    ----------
-    rows : (N,) or None
-        Frequencies as they are, and relative weights scaled to sum to Kish's effective sample size.
-    unit : ()
-        The caller's weight that is worth one row.
-    repeats : (N,) or None
-        How often each row was seen. A relative weight does not make its row a tie.
-    """
-
-    rows: AnyArray
-    unit: AnyArray
-    repeats: AnyArray
+    rows: AnyArray  # (N,): frequencies, or relative weights scaled to sum to Kish's sample size.
+    unit: AnyArray  # The caller's weight that is worth one row.
+    repeats: AnyArray  # (N,): how often each row was seen. A relative weight makes no tie.
 
 
 def as_weights(

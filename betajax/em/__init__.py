@@ -48,20 +48,11 @@ class Statistics:
 
 
 class Constraints(NamedTuple):
-    """What an M-step must respect besides the statistics.
-
-    Attributes
-    ----------
-    prior : Prior
-    active : (K,)
-        The components in use. A sweep over K keeps one array shape and masks the others.
-    fixed : (K,) or None
-        The components whose parameters stay as they are.
-    """
+    """What an M-step must respect besides the statistics."""
 
     prior: Prior
-    active: AnyArray
-    fixed: AnyArray = None
+    active: AnyArray  # (K,): the components in use. A sweep over K masks the spare ones.
+    fixed: AnyArray = None  # (K,): the components whose parameters stay as they are.
 
     def keep_fixed(self, old: PyTree, new: PyTree) -> PyTree:
         """Return the `new` parameters, except for the fixed components."""

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from betajax.cells import Encoding
 from betajax.data.batch import Batch, DataFlags
 from betajax.data.blocks import sum_blocks
+from betajax.data.precision import keeps_precision
 from betajax.em import Statistics
 from betajax.mixture import Mixture
 from betajax.mixture.inputs import read_rows
-from betajax.mixture.precision import keeps_precision
 from betajax.mixture.scorer import Block, Scorer, encode_block, encoding_of, log_weights, posterior
 from betajax.runtime.tracing import PyTree
 

@@ -15,7 +15,7 @@ from sklearn.utils import Tags
 from tqdm import tqdm
 
 from betajax.data.arguments import check_count
-from betajax.em.online import online_step
+from betajax.em.steps import online_step
 from betajax.estimators.docstrings import complete_docstring
 from betajax.estimators.fitted import FittedMixture, to_numpy
 from betajax.estimators.training import Training

@@ -12,21 +12,11 @@ _VALUES_AT_ONCE = 2**20
 
 
 class Training(NamedTuple):
-    """The options of a fit that its criteria and standard errors depend on.
+    """The options of a fit that its criteria and standard errors depend on."""
 
-    Attributes
-    ----------
-    model : dict
-        The priors, the kind of weights and any fixed components.
-    per_row : dict
-        Any sample weights, labels and row priors.
-    fingerprint : tuple
-        Identifies the rows to which `per_row` belongs.
-    """
-
-    model: dict[str, Any]
-    per_row: dict[str, np.ndarray]
-    fingerprint: tuple[Any, ...]
+    model: dict[str, Any]  # The priors, the kind of weights and any fixed components.
+    per_row: dict[str, np.ndarray]  # Any sample weights, labels and row priors.
+    fingerprint: tuple[Any, ...]  # Identifies the rows to which `per_row` belongs.
 
     @classmethod
     def of(cls, x: Any, model: dict[str, Any], per_row: dict[str, Any]) -> "Training":

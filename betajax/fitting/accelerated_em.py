@@ -25,7 +25,7 @@ from betajax.fitting.stopping import StepReport, StoppingRule, check_stop
 from betajax.mixture import Mixture
 from betajax.mixture.coordinates import Unconstrained, constrain_active, flat_coordinates
 from betajax.runtime.arrays import choose, dot
-from betajax.runtime.loops import run_in_stretches
+from betajax.runtime.tracing import run_in_stretches
 
 
 def run_em(

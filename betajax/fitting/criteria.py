@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from betajax.data.batch import Batch
 from betajax.data.blocks import sum_blocks
+from betajax.data.precision import keeps_precision
 from betajax.em.inputs import ModelInputs, ModelOptions, validate_model
 from betajax.mixture import Mixture
-from betajax.mixture.precision import keeps_precision
 from betajax.mixture.scorer import Scorer, encode_block, encoding_of, posterior
 from betajax.runtime.tracing import PyTree
 

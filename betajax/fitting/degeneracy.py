@@ -6,20 +6,22 @@ import numpy as np
 from jax import Array
 
 from betajax.families.protocols import component_coordinates, interpolate
-from betajax.fitting.em_state import EMState
+from betajax.fitting.em_state import EMState, Iterate
 from betajax.fitting.problem import Problem
 from betajax.fitting.settings import EM
 from betajax.fitting.stopping import StopReason
 from betajax.mixture import Mixture
 from betajax.mixture.scorer import Block, Scorer
 from betajax.runtime.arrays import dot, normalise, take
-from betajax.runtime.loops import only_if
+from betajax.runtime.tracing import only_if
 
 
 def mark_unsound(problem: Problem, state: EMState) -> EMState:
     """Note which components are empty, collapsed, or the same as an earlier one."""
     iterate = state.iterate
     empty = ~(iterate.statistics.counts > EM.empty_count)
+    # EM stalls on the way to a collapse if rounding error hides the last of it.
+    empty |= state.stop.is_due_to(StopReason.STALLED) & (iterate.statistics.counts < EM.tiny_count)
     faulty = empty | iterate.collapsed | copies(problem, iterate.mixture, EM.copy_distance)
     return state._replace(unsound=(faulty | ~jnp.isfinite(iterate.objective)) & problem.active)
 
@@ -39,8 +41,8 @@ def _distances(vectors: Array) -> Array:
 
 def mark_redundant(problem: Problem, state: EMState) -> EMState:
     """Mark as unsound a component of a converged run that can be merged at no loss."""
-    pair, near = _nearest_pair(problem, state)
-    unsound = only_if(near, lambda: _redundant(problem, state.iterate.mixture, pair), state.unsound)
+    pair, suspect = _nearest_pair(problem, state)
+    unsound = only_if(suspect, lambda: _redundant(problem, state.iterate, pair), state.unsound)
     return state._replace(unsound=unsound)
 
 
@@ -54,12 +56,14 @@ def _nearest_pair(problem: Problem, state: EMState) -> tuple[Array, Array]:
     # What a pair gains over its merger grows like N times the fourth power of their distance.
     near = distances.min() ** 4 * iterate.statistics.counts.sum() < 1
     pair = jnp.stack(jnp.divmod(distances.argmin(), len(distances)))
-    return pair, near & state.stop.is_due_to(StopReason.CONVERGED) & ~state.unsound.any()
+    tiny = iterate.statistics.counts[pair].min() < EM.tiny_count
+    return pair, (near | tiny) & state.stop.is_due_to(StopReason.CONVERGED) & ~state.unsound.any()
 
 
 @jax.jit
-def _redundant(problem: Problem, mixture: Mixture, pair: Array) -> Array:
+def _redundant(problem: Problem, iterate: Iterate, pair: Array) -> Array:
     """Return a mask, (K,), that holds the first of the `pair` if merging them loses nothing."""
+    mixture = iterate.mixture
     first, second = take(mixture.params, pair[:1]), take(mixture.params, pair[1:])
     merger = interpolate(problem.family, first, second, normalise(mixture.weights[pair])[1])
     params = jax.tree.map(lambda leaf, one: leaf.at[pair].set(one), mixture.params, merger)
@@ -71,4 +75,7 @@ def _redundant(problem: Problem, mixture: Mixture, pair: Array) -> Array:
     mixtures = mixture, problem.mixture(mixture.weights, params)
     loss = problem.add_up(block_loss, [problem.scorer(each) for each in mixtures])
     slots = jnp.arange(mixture.n_components, dtype=pair.dtype)
-    return (slots == pair[0]) & (loss < EM.redundant_gain)
+    # A component of a row or two gains about a nat per parameter by fitting noise.
+    tiny = iterate.statistics.counts[pair].min() < EM.tiny_count
+    least_gain = jnp.where(tiny, iterate.coordinates.size / len(slots), EM.redundant_gain)
+    return (slots == pair[0]) & (loss < least_gain)

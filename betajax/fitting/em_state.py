@@ -26,8 +26,7 @@ class Iterate(NamedTuple):
     objective: Array
     """The log-likelihood without its offset, plus the log prior. It is −inf before a pass."""
     statistics: Statistics
-    collapsed: Array
-    """Which components have shrunk to a point, (K,)."""
+    collapsed: Array  # Which components have shrunk to a point, (K,).
 
 
 class Step(NamedTuple):
@@ -43,14 +42,11 @@ class EMState(NamedTuple):
 
     iterate: Iterate
     step: Step
-    secants: Array
-    """The memory of `quasi_newton`."""
-    n_iter: Array
-    """The passes so far, without the one that evaluated the start."""
+    secants: Array  # The memory of `quasi_newton`.
+    n_iter: Array  # The passes so far, without the one that evaluated the start.
     stop: StopState
     history: Array
-    unsound: Array
-    """Which components are empty, collapsed or copies of another, (K,)."""
+    unsound: Array  # Which components are empty, collapsed or copies of another, (K,).
 
 
 def initial_state(problem: Problem, weights: Array, params: PyTree, history: Array) -> EMState:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from betajax.cells import Cells
 from betajax.data.arguments import check_count, check_key
 from betajax.data.chunks import Chunks, as_chunks
-from betajax.data.precision import needs_double
+from betajax.data.precision import in_double_if, needs_double
 from betajax.data.validation import as_rows
 from betajax.families import Beta
 from betajax.families.protocols import Family
@@ -18,7 +18,6 @@ from betajax.fitting.result import FitResult
 from betajax.fitting.solve import solve_inputs
 from betajax.fitting.streaming import fit_chunks
 from betajax.mixture import Mixture
-from betajax.mixture.precision import in_double_if
 
 
 def fit(

@@ -16,7 +16,6 @@ from betajax.data.weights import weigh
 from betajax.em import Constraints
 from betajax.families.protocols import Encoder, Family
 from betajax.fitting.options import FitOptions
-from betajax.fitting.settings import SearchSettings
 from betajax.fitting.stopping import StoppingRule
 from betajax.mixture import Mixture, cast
 from betajax.runtime.programs import make_room
@@ -32,36 +31,19 @@ from betajax.runtime.tracing import (
 
 
 class Inputs(NamedTuple):
-    """The checked arguments of a fit.
-
-    Attributes
-    ----------
-    family, encoding, constraints, rule, init, n_init, settings
-        The model, when a run of EM stops, and how the search goes.
-    batch : Batch
-        The rows, with their weights counted in rows.
-    unit : ()
-        The caller's sample weight that is worth one row.
-    blank_history : (≥ max_iter,)
-        The history of no iterations, whose size must be static.
-    placement : Placement
-        Where the rows lie.
-    thorough : ()
-        False asks for a short search, for a candidate that is unlikely to be chosen.
-    """
+    """The checked arguments of a fit."""
 
     family: Family
-    batch: Batch
-    unit: AnyArray
+    batch: Batch  # The rows, with their weights counted in rows.
+    unit: AnyArray  # The caller's sample weight that is worth one row.
     encoding: Encoding
     constraints: Constraints
     rule: StoppingRule
     init: Mixture | None
     n_init: AnyArray
-    settings: SearchSettings
-    blank_history: AnyArray
+    blank_history: AnyArray  # The history of no iterations, whose size must be static.
     placement: Placement
-    thorough: AnyArray = np.True_
+    thorough: AnyArray = np.True_  # False asks for a short search, for an unlikely candidate.
 
 
 def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
@@ -101,7 +83,6 @@ def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
         rule=rule,
         init=None if init is None else cast(init, x.dtype),
         n_init=np.int32(n_init),
-        settings=options.search,
         blank_history=_blank_history(int(rule.max_iter), x.dtype),
         placement=placement,
     )

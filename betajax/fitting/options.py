@@ -8,7 +8,6 @@ from betajax.cells import Cells
 from betajax.em.inputs import ModelOptions
 from betajax.families import Beta
 from betajax.families.protocols import Family, check_family
-from betajax.fitting.settings import SearchSettings
 from betajax.mixture import Mixture, check_mixture
 from betajax.runtime.tracing import to_host
 
@@ -21,7 +20,7 @@ MAX_ITER = 1000
 
 @dataclasses.dataclass(frozen=True)
 class FitOptions(ModelOptions):
-    """The keyword arguments of `fit`, which describes them, and the settings of its search."""
+    """The keyword arguments of `fit`, which describes them."""
 
     family: Any = None
     init: Mixture | None = None
@@ -34,7 +33,6 @@ class FitOptions(ModelOptions):
     cells: Cells | None = None
     devices: Any = None
     callback: Callback | None = None
-    search: SearchSettings = dataclasses.field(default_factory=SearchSettings)
 
     def __post_init__(self) -> None:
         if self.cells is not None and not (self.bounds is None and self.resolution is None):

@@ -22,25 +22,15 @@ from betajax.runtime.tracing import AnyArray, PyTree, to_host
 
 
 class Problem(NamedTuple):
-    """All that a run of EM needs besides its own state.
-
-    Attributes
-    ----------
-    family, encoding, constraints, unit, placement
-        As in `Inputs`.
-    blocks : Block
-        The encoded rows, in blocks along the first axis.
-    offset : ()
-        The part of the log-likelihood that has no parameter.
-    """
+    """All that a run of EM needs besides its own state. The first fields are those of `Inputs`."""
 
     family: Family
     encoding: Encoding
     constraints: Constraints
     unit: AnyArray
     placement: Placement
-    blocks: Block
-    offset: AnyArray
+    blocks: Block  # The encoded rows, in blocks along the first axis.
+    offset: AnyArray  # The part of the log-likelihood that has no parameter.
 
     @property
     def block(self) -> Block:

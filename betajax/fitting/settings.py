@@ -1,12 +1,7 @@
 """Every number that tunes accelerated EM and the search. Gains and losses are in nats."""
 
-import dataclasses
 
-import jax
-
-
-@dataclasses.dataclass(frozen=True)
-class EMSettings:
+class EM:
     """How one run of EM steps, stops and is judged."""
 
     # Acceleration
@@ -36,6 +31,8 @@ class EMSettings:
     # Degeneracy, by the distance between unconstrained coordinates or by the likelihood
     empty_count: float = 0.05
     """A component with less than this many rows is empty."""
+    tiny_count: float = 2.5
+    """A component of fewer rows may only fit noise, so the search proposes none."""
     copy_distance: float = 1e-4
     """A component this near to another is a copy of it."""
     saddle_distance: float = 0.1
@@ -51,12 +48,7 @@ class EMSettings:
     """The multiplications between two pauses of an eager fit: about a tenth of a second."""
 
 
-EM = EMSettings()
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class SearchSettings:
+class SEARCH:
     """How the search summarises the data, proposes starts and ends."""
 
     # The summary
@@ -116,8 +108,6 @@ class SearchSettings:
     """The steps of partial EM by which each move is fitted."""
     newton: bool = True
     baseline: bool = True
-    min_new_rows: float = 2.5
-    """A new component of fewer rows would gain by fitting noise."""
     noise_per_failure: float = 3
     max_noise: float = 20
     """After failed trials, noise of this size in the moves' scores gives others a turn."""

@@ -20,8 +20,7 @@ from betajax.fitting.settings import EM
 from betajax.fitting.stopping import StoppingRule, StopReason
 from betajax.mixture import Mixture
 from betajax.runtime.arrays import choose
-from betajax.runtime.loops import only_if, repeat
-from betajax.runtime.tracing import AnyArray, is_traced, to_host
+from betajax.runtime.tracing import AnyArray, is_traced, only_if, repeat, to_host
 
 
 def solve(

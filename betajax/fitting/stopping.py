@@ -21,14 +21,10 @@ class StopReason(enum.IntEnum):
     """Why a run stopped, or why it is about to."""
 
     NONE = 0
-    CONVERGED = 1
-    """The estimated remaining gain is below the tolerance."""
-    ABANDONED = 2
-    """It will not overtake the best run so far."""
-    STALLED = 3
-    """There is more to gain, but the M-step does not lead uphill."""
-    COLLAPSED = 4
-    """A component shrank to a point, or the start was not finite."""
+    CONVERGED = 1  # The estimated remaining gain is below the tolerance.
+    ABANDONED = 2  # It will not overtake the best run so far.
+    STALLED = 3  # There is more to gain, but the M-step does not lead uphill.
+    COLLAPSED = 4  # A component shrank to a point, or the start was not finite.
     MAX_ITER = 5
 
 
@@ -46,8 +42,7 @@ class StopState(NamedTuple):
     """What the latest steps say about stopping."""
 
     reason: AnyArray = np.int32(StopReason.NONE)
-    streak: AnyArray = np.int32(0)
-    """The number of steps in a row on which `reason` has held."""
+    streak: AnyArray = np.int32(0)  # The number of steps in a row on which `reason` has held.
     stopped: AnyArray = np.False_
 
     def is_due_to(self, *reasons: StopReason) -> Array:
@@ -63,10 +58,8 @@ class StepReport(NamedTuple):
     """What the stop rule needs to know about one step."""
 
     objective: Array
-    remaining: Array
-    """The estimated gain that is left, beyond rounding error."""
-    remaining_by_em: Array
-    """The same, from the rate at which the gains of plain EM shrink."""
+    remaining: Array  # The estimated gain that is left, beyond rounding error.
+    remaining_by_em: Array  # The same, from the rate at which the gains of plain EM shrink.
     accepted: Array
     stalled: Array
     collapsed: Array

@@ -38,31 +38,15 @@ def read_chunks(
 
 
 class Survey(NamedTuple):
-    """What one reading shows.
+    """What one reading shows."""
 
-    Attributes
-    ----------
-    rows, weights : (M, ...), (M,)
-        A uniform sample of the rows that carry weight, as they were recorded.
-    total_weight : float
-    unit : float
-        The weight that is worth one row.
-    frequencies : bool
-        Whether the weights count repeated rows.
-    extremes : (6, ...)
-        Values on the unit scale that settle each column's edge cells, and NaN.
-    n_values : (...)
-        The number of values in each column, with their repeats.
-    has_missing : bool
-    """
-
-    rows: np.ndarray
+    rows: np.ndarray  # A uniform sample of the rows that carry weight, as they were recorded.
     weights: np.ndarray
     total_weight: float
-    unit: float
-    frequencies: bool
-    extremes: np.ndarray
-    n_values: np.ndarray
+    unit: float  # The weight that is worth one row.
+    frequencies: bool  # Whether the weights count repeated rows.
+    extremes: np.ndarray  # Six rows on the unit scale, with NaN, that settle the edge cells.
+    n_values: np.ndarray  # The number of values in each column, with their repeats.
     has_missing: bool
 
     def find_cells(self, encoder: Encoder, cells: Cells, resolution: Any) -> Cells:

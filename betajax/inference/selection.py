@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from betajax.data.arguments import check_count, check_key, check_size, refuse_traced
 from betajax.data.blocks import SINGLE_BLOCK
 from betajax.data.chunks import Chunks
-from betajax.data.precision import needs_double
+from betajax.data.precision import in_double_if, needs_double
 from betajax.data.weights import are_frequencies
 from betajax.em.inputs import ModelInputs
 from betajax.families import Beta
@@ -24,7 +24,6 @@ from betajax.fitting.problem import encode
 from betajax.fitting.result import FitResult, Status
 from betajax.fitting.solve import solve
 from betajax.mixture import assemble
-from betajax.mixture.precision import in_double_if
 from betajax.runtime.arrays import take
 from betajax.runtime.tracing import to_host
 

@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from betajax.data.precision import keeps_precision
 from betajax.em.expectation import expect_rows
 from betajax.em.information import fitted_coordinates, information_product
 from betajax.em.inputs import ModelInputs, ModelOptions, validate_model
 from betajax.mixture import Mixture
 from betajax.mixture.coordinates import constrain, flat_coordinates
-from betajax.mixture.precision import keeps_precision
 from betajax.runtime.arrays import where_leading
 from betajax.runtime.tracing import PyTree
 

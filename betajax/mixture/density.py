@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from betajax.data.batch import Batch, DataFlags
 from betajax.data.blocks import join_blocks
+from betajax.data.precision import keeps_precision
 from betajax.mixture import Mixture
 from betajax.mixture.inputs import read_points
-from betajax.mixture.precision import keeps_precision
 from betajax.mixture.scorer import Scorer, encode_block, encoding_of
 from betajax.runtime.arrays import where_leading
 

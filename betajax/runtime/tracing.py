@@ -1,7 +1,8 @@
-"""Whether values are known on the host, or traced by `jit`, `vmap` or `grad`.
+"""One piece of code for values that are known on the host, and for those that JAX traces.
 
-An eager call looks at its data in NumPy, which needs no compilation. These helpers let the same
-code run under a trace, where it must assume that the data can hold anything.
+An eager call looks at its data in NumPy, which needs no compilation, and loops in Python, which
+answers Ctrl-C. Under `jit`, `vmap` or `grad` the same code must assume that the data can hold
+anything, and loops in `lax`.
 """
 
 import functools
@@ -65,3 +66,40 @@ def jit_unless_on_host(function: Callable[P, T]) -> Callable[P, T]:
 def to_host(tree: T) -> T:
     """Turn every leaf into a NumPy array, unless one is traced."""
     return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
+
+
+def repeat(go_on: Callable[[T], AnyArray], step: Callable[[T], T], state: T) -> T:
+    """Apply `step` while `go_on` holds: a Python loop, or `lax.while_loop` under a trace."""
+    if is_traced(state):
+        return jax.lax.while_loop(go_on, step, state)
+    while go_on(state):
+        state = step(state)
+    return state
+
+
+def only_if(condition: AnyArray, compute: Callable[[], T], otherwise: T) -> T:
+    """Return `compute()` if `condition` holds.
+
+    It is a loop of at most one turn, which stays idle under `vmap` unless some member needs it;
+    `lax.cond` would always run both branches there.
+    """
+    return repeat(lambda s: s[1], lambda _: (compute(), np.False_), (otherwise, condition))[0]
+
+
+def run_in_stretches(
+    advance: Callable[[T, AnyArray], T],
+    is_finished: Callable[[T], AnyArray],
+    state: T,
+    n_steps: int,
+    report: Callable[[T, T], None],
+) -> T:
+    """Drive a compiled loop to its end. ``advance(state, n)`` makes at most `n` of its steps.
+
+    On the host the loop pauses every `n_steps` to `report` the states before and after.
+    """
+    if is_traced(state):
+        return advance(state, np.int32(np.iinfo(np.int32).max))
+    while not np.asarray(is_finished(state)):
+        before, state = state, advance(state, np.int32(n_steps))
+        report(before, state)
+    return state

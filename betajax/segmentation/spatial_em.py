@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from betajax.data.arguments import check_count
 from betajax.data.blocks import pad_rows, padded_size
-from betajax.em.step import em_step
+from betajax.em.steps import em_step
 from betajax.families import Beta, CopulaBeta
 from betajax.families.protocols import Family
 from betajax.fitting.fit import find_cells, fit

@@ -24,8 +24,7 @@ class CopulaFeatures(NamedTuple):
     values: Array
     places: score_tables.Places | None
     """None for so few rows that their scores are computed without a table."""
-    sides: Array | None
-    """−1 in the lower edge cell, 1 in the upper one and 0 elsewhere."""
+    sides: Array | None  # −1 in the lower edge cell, 1 in the upper one and 0 elsewhere.
 
 
 class CopulaEncoder(BetaEncoder):

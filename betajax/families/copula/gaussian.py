@@ -63,18 +63,10 @@ def log_copula(dependence: Dependence, scores: Array) -> Array:
 
 
 class Edges(NamedTuple):
-    """The lower and the upper edge cell of each component and column, all (K, d, 2).
+    """The lower and the upper edge cell of each component and column, all (K, d, 2)."""
 
-    Attributes
-    ----------
-    depths
-        The score at which the cell ends, with the sign that makes its probability Φ(depth).
-    offsets
-        What a row in the cell adds to the log-density, besides the logarithm of that probability.
-    """
-
-    depths: Array
-    offsets: Array
+    depths: Array  # The score at the cell's end, with the sign that makes its probability Φ(depth).
+    offsets: Array  # What a row in the cell adds to the log-density, besides log Φ.
 
 
 def censored_log_copula(dependence: Dependence, edges: Edges, scores: Array, sides: Array) -> Array:

@@ -32,21 +32,13 @@ _LEVELS_GRID = (-1.3, 0.0553, 48)
 
 
 class Places(NamedTuple):
-    """Where values lie in a table. All fields are (d, B).
+    """Where values lie in a table. All fields are (d, B)."""
 
-    Attributes
-    ----------
-    interval
-        The index of the grid's interval, or of the level, counted on through the columns.
-    fraction
-        How far into that interval the value lies. None for levels.
-    blur
-        The variance of a rounded value within its cell, in intervals squared. None without ties.
-    """
-
-    interval: Array
-    fraction: Array | None = None
-    blur: Array | None = None
+    interval: (
+        Array  # The index of the grid's interval, or of the level, counted through the columns.
+    )
+    fraction: Array | None = None  # How far into the interval the value lies. None for levels.
+    blur: Array | None = None  # A rounded value's variance in its cell, in intervals squared.
 
 
 def _grid(dtype: DTypeLike, flags: DataFlags) -> tuple[float, float, int]:

@@ -17,8 +17,14 @@ from betajax.families.core.continuous_encoder import ContinuousEncoder
 from betajax.families.core.costs import Curvature, GroupCosts
 from betajax.families.core.groups import GroupedFamily
 from betajax.families.core.layouts import fitted_groups
-from betajax.families.core.method_of_moments import borrow_moments, match_moments
-from betajax.families.core.shapes import Information, information, is_collapsed, solve_shapes
+from betajax.families.core.shapes import (
+    Information,
+    borrow_moments,
+    information,
+    is_collapsed,
+    match_moments,
+    solve_shapes,
+)
 from betajax.families.protocols import Costs, Prior
 from betajax.runtime.arrays import dot, where_leading
 from betajax.special import betaln, log_betainc

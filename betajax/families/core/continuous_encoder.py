@@ -23,24 +23,12 @@ from betajax.runtime.tracing import AnyArray, PyTree, may_hold, possibly
 
 
 class Logs(NamedTuple):
-    """A block of B rows after the change of variable.
+    """A block of B rows after the change of variable."""
 
-    Attributes
-    ----------
-    parts : (G, P, B)
-        The mean of log u over each row's cell.
-    offset : (B,)
-        The part of the log-density that has no parameter, on the unit scale.
-    edges : (E, B)
-        How much of each term of `edge_cells` a row takes.
-    observed : (G, B), optional
-        Whether each group is there.
-    """
-
-    parts: Array
-    offset: Array
-    edges: Array
-    observed: Array | None = None
+    parts: Array  # (G, P, B): the mean of log u over each row's cell.
+    offset: Array  # (B,): the part of the log-density that has no parameter, on the unit scale.
+    edges: Array  # (E, B): how much of each term of `edge_cells` a row takes.
+    observed: Array | None = None  # (G, B): whether each group is there.
 
 
 class ContinuousEncoder(Encoder):

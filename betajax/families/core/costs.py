@@ -20,21 +20,11 @@ _LOG_PRIOR_RANGE = math.log(math.log(1e8))
 
 
 class Curvature(NamedTuple):
-    """What the criteria need to know about each component's groups.
+    """What the criteria need to know about each component's groups."""
 
-    Attributes
-    ----------
-    observed : (K, G)
-        The rows that say anything about the group.
-    dispersed : (K, G)
-        The rows that say anything about its concentration. A single trial does not.
-    terms : pytree
-        Whatever else the family's `information` needs.
-    """
-
-    observed: Array
-    dispersed: Array
-    terms: PyTree = ()
+    observed: Array  # (K, G): the rows that say anything about the group.
+    dispersed: Array  # (K, G): those that show its concentration, as a single trial does not.
+    terms: PyTree = ()  # Whatever else the family's `information` needs.
 
 
 class GroupCosts(Costs, abc.ABC):

@@ -1,4 +1,4 @@
-"""The one shape solver: maximum likelihood for a Dirichlet distribution from its mean logarithms.
+"""Dirichlet shapes from data: by maximum likelihood from the mean logarithms, or from moments.
 
 Parts lie on the last axis. A shape of exactly 0 marks a part that is left out.
 """
@@ -11,6 +11,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from betajax.families.core.layouts import fitted_groups
+from betajax.runtime.arrays import where_leading
+from betajax.runtime.tracing import PyTree
 from betajax.special.gamma import mean_logs, stirling_slope, sum_of_others
 
 MIN_SHAPE = 1e-6
@@ -21,21 +24,11 @@ _LAST_STEP = 1e-4
 
 
 class Information(NamedTuple):
-    """A Fisher information of the form diag(1/`variances`) − c·11ᵀ.
+    """A Fisher information of the form diag(1/`variances`) − 11ᵀ/`total_variance`."""
 
-    Attributes
-    ----------
-    variances : (..., P)
-        The reciprocals of the diagonal, 0 for parts that are left out.
-    total_variance : (...)
-        1/c.
-    slack : (...)
-        `total_variance` − Σ `variances`, computed without cancellation.
-    """
-
-    variances: Array
+    variances: Array  # (..., P), with 0 for parts that are left out.
     total_variance: Array
-    slack: Array
+    slack: Array  # `total_variance` − Σ `variances`, computed without cancellation.
 
 
 def least_gap(dtype: DTypeLike) -> float:
@@ -110,3 +103,30 @@ def solve_shapes(shapes: Array, logs: Array, pull: Array, decay: Array) -> Array
 
     initial = (shapes, jnp.array(True), jnp.array(0))
     return jax.lax.while_loop(lambda s: s[1] & (s[2] < _MAX_STEPS), newton_step, initial)[0]
+
+
+def borrow_moments(counts: Array, *sums: Array) -> PyTree:
+    """Give the groups that are not fitted the `match_moments` arguments of all the rows."""
+    own = fitted_groups(counts)
+    return jax.tree.map(lambda part: where_leading(own, part, part[-1:]), (counts, *sums))
+
+
+def match_moments(counts: Array, first: Array, second: Array) -> Array:
+    """Return shapes, (K, G, P), from the weighted sums of the parts and of their squares.
+
+    `counts` is (K + 1, G or 1), and the sums are (K + 1, G, P). The last entry covers all the
+    rows; it steadies the sets that have only a few.
+    """
+    info = np.finfo(first.dtype)
+    n = jnp.maximum(counts, info.eps)[..., None]
+    mean = first / n
+    variance = jnp.maximum(second / n - mean**2, 16 * info.eps * mean**2)
+    shrinkage = 1 / (1 + n[:-1])
+    variance = variance[:-1] + shrinkage**3 * variance[-1:]
+    mean = mean[:-1] + shrinkage**2 * (mean[-1:] - mean[:-1])
+    # A part near 1 has lost its variance to rounding; the other parts hold it.
+    minor = mean < 0.75
+    spread = jnp.where(minor, variance, 0).sum(axis=-1, keepdims=True)
+    bernoulli = jnp.where(minor, mean * (1 - mean), 0).sum(axis=-1, keepdims=True)
+    concentration = jnp.maximum(bernoulli / jnp.maximum(spread, info.tiny) - 1, 0.1)
+    return jnp.clip(mean * concentration, 1e-3, MAX_SHAPE)

@@ -10,8 +10,7 @@ from betajax.families.beta import Beta
 from betajax.families.core.draws import dirichlet, draw_counts
 from betajax.families.core.groups import GroupedFamily
 from betajax.families.core.layouts import fitted_groups
-from betajax.families.core.method_of_moments import borrow_moments, match_moments
-from betajax.families.core.shapes import MAX_SHAPE, MIN_SHAPE
+from betajax.families.core.shapes import MAX_SHAPE, MIN_SHAPE, borrow_moments, match_moments
 from betajax.families.counts.costs import CountCosts
 from betajax.families.counts.encoders import MultinomialEncoder, PairEncoder, Table, Terms
 from betajax.families.dirichlet import Dirichlet

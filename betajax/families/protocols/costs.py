@@ -22,8 +22,7 @@ class Prior(NamedTuple):
 class Charges(NamedTuple):
     """What each component's parameters add to the criteria. All fields are (K,) or ()."""
 
-    n_parameters: AnyArray
-    """The number that the data can determine."""
+    n_parameters: AnyArray  # The number that the data can determine.
     message_length: Array
     laplace: Array
 

@@ -12,36 +12,32 @@ from jax import Array
 from betajax.fitting.em_state import EMState
 from betajax.fitting.problem import Problem
 from betajax.fitting.search.embedding import draw_uniforms
-from betajax.fitting.settings import SearchSettings
+from betajax.fitting.settings import SEARCH
 from betajax.mixture import Mixture
 from betajax.mixture.scorer import posterior
 from betajax.runtime.arrays import choose, dot, normalise
 from betajax.runtime.tracing import PyTree
 
 
-def is_overparametrised(summary: Problem, state: EMState, settings: SearchSettings) -> bool:
+def is_overparametrised(summary: Problem, state: EMState) -> bool:
     """Tell whether components have many parameters, and in all half as many as there are rows."""
     k, n_parameters = len(state.unsound), state.iterate.coordinates.size
-    long = n_parameters // k > settings.wide_parameters
+    long = n_parameters // k > SEARCH.wide_parameters
     return k > 1 and long and 2 * n_parameters > summary.blocks.weights.size
 
 
-def small_cluster_penalty(
-    summary: Problem, state: EMState, settings: SearchSettings
-) -> Array | int:
+def small_cluster_penalty(summary: Problem, state: EMState) -> Array | int:
     """Return what small components gain by fitting noise, which there beats real clusters."""
-    if not is_overparametrised(summary, state, settings):
+    if not is_overparametrised(summary, state):
         return 0
     counts = state.iterate.statistics.counts
     per_parameter = jnp.where(
-        summary.active, settings.small_penalty / jnp.maximum(counts - 1, 0.25), 0
+        summary.active, SEARCH.small_penalty / jnp.maximum(counts - 1, 0.25), 0
     )
     return state.iterate.coordinates.size // len(counts) * per_parameter.sum()
 
 
-def annealed_start(
-    key: Array, summary: Problem, best: Mixture, settings: SearchSettings
-) -> tuple[Array, PyTree, Array]:
+def annealed_start(key: Array, summary: Problem, best: Mixture) -> tuple[Array, PyTree, Array]:
     """Return the weights and parameters of a start, and whether it took annealing."""
     block = summary.block._replace(log_priors=None)
     weights = block.weights
@@ -54,19 +50,19 @@ def annealed_start(
         return summary.scorer(summary.mixture(*start)).log_joint(block)
 
     def stochastic_step(number: Array, start: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
-        first, progress = between(settings.first_powers, power), number.astype(weights.dtype)
-        exponent = first * (settings.last_power / first) ** (progress / settings.annealing_steps)
+        first, progress = between(SEARCH.first_powers, power), number.astype(weights.dtype)
+        exponent = first * (SEARCH.last_power / first) ** (progress / SEARCH.annealing_steps)
         shape = len(summary.active), len(weights)
         noise = jax.random.gumbel(jax.random.fold_in(key, number), shape, weights.dtype)
         sets = posterior(exponent * log_joint(start) + noise, weights)[0]
         return normalise(jnp.where(summary.active, sets.sum(axis=1) + 1, 0)), summary.start(sets)
 
     start = best.weights, best.params
-    kept = jnp.where(tickets < between(settings.kept_shares, share), weights, 0)
+    kept = jnp.where(tickets < between(SEARCH.kept_shares, share), weights, 0)
     from_few = best.weights, summary.start(posterior(log_joint(start), kept)[0])
-    largest = jax.nn.softmax(settings.first_powers[0] * log_joint(from_few), axis=0).max(axis=0)
-    unclear = dot(largest, normalise(weights)) < settings.clear_responsibility
-    n_steps = jnp.where(unclear, settings.annealing_steps, 0)
+    largest = jax.nn.softmax(SEARCH.first_powers[0] * log_joint(from_few), axis=0).max(axis=0)
+    unclear = dot(largest, normalise(weights)) < SEARCH.clear_responsibility
+    n_steps = jnp.where(unclear, SEARCH.annealing_steps, 0)
     annealed = jax.lax.fori_loop(0, n_steps, stochastic_step, start)
     mixing, params = choose(unclear, annealed, from_few)
     return mixing, params, unclear

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from betajax.fitting.problem import Problem
-from betajax.fitting.settings import SearchSettings
+from betajax.fitting.settings import SEARCH
 from betajax.runtime.arrays import dot, normalise
 from betajax.runtime.tracing import AnyArray
 
@@ -25,18 +25,16 @@ class Embedding(NamedTuple):
         return jnp.maximum(squares - 2 * dot(centres, self.points), 0)
 
 
-def embed(key: Array, summary: Problem, settings: SearchSettings) -> Embedding:
+def embed(key: Array, summary: Problem) -> Embedding:
     """Take the encoder's points, or their leading principal components if they are long."""
     features, weights, _ = summary.block
     points = summary.family.encoder.embed(features, weights, summary.encoding)
-    if not isinstance(points, Array) or len(points) > settings.max_dimensions:
-        points = _principal_scores(key, points, weights, summary.active, settings)
+    if not isinstance(points, Array) or len(points) > SEARCH.max_dimensions:
+        points = _principal_scores(key, points, weights, summary.active)
     return Embedding(points, weights)
 
 
-def _principal_scores(
-    key: Array, points: AnyArray, weights: Array, active: Array, settings: SearchSettings
-) -> Array:
+def _principal_scores(key: Array, points: AnyArray, weights: Array, active: Array) -> Array:
     """Project onto K + 2 axes by subspace iteration, so that noise does not drown K clusters."""
     rank, probabilities = min(len(active) + 2, points.shape[0]), normalise(weights)
 
@@ -49,7 +47,7 @@ def _principal_scores(
 
     # With more columns than rows, the K − 1 axes of the clusters barely stand out from noise.
     wide = points.shape[0] > points.shape[1]
-    n_steps = settings.wide_pca_steps if wide else settings.pca_steps
+    n_steps = SEARCH.wide_pca_steps if wide else SEARCH.pca_steps
     axes = jax.random.normal(key, (points.shape[0], rank), weights.dtype)
     scores = project(jax.lax.fori_loop(0, n_steps, refine, axes))
     in_use = jnp.arange(rank) < active.sum() + (-1 if wide else 2)

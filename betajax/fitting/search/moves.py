@@ -9,30 +9,18 @@ from jax import Array
 
 from betajax.fitting.problem import Problem
 from betajax.fitting.search.embedding import Embedding, draw_uniforms, pick_rows
-from betajax.fitting.settings import SearchSettings
+from betajax.fitting.settings import SEARCH
 from betajax.runtime.arrays import dot, normalise
 
 
 class Moves(NamedTuple):
-    """C merges, C splits and Q insertions.
+    """C merges, C splits and Q insertions, on M rows."""
 
-    Attributes
-    ----------
-    dropped, partners : (C,)
-        A merge frees the slot of the first, and puts the merger in that of the second.
-    parents : (C,)
-        The components to split.
-    sides : (C, M)
-        The share of each row that goes to the first half of a split.
-    neighbourhoods : (Q, M)
-        The soft sets of rows from which new components start.
-    """
-
-    dropped: Array
-    partners: Array
-    parents: Array
-    sides: Array
-    neighbourhoods: Array
+    dropped: Array  # (C,): a merge frees the slot of this component,
+    partners: Array  # (C,): and puts the merger in the slot of this one.
+    parents: Array  # (C,): the components to split.
+    sides: Array  # (C, M): the share of each row that goes to the first half of a split.
+    neighbourhoods: Array  # (Q, M): the soft sets of rows from which new components start.
 
 
 class _Clusters(NamedTuple):
@@ -55,23 +43,18 @@ class Draws(NamedTuple):
     addition_noise: Array
 
 
-def draw_for_moves(key: Array, summary: Problem, points: Array, settings: SearchSettings) -> Draws:
+def draw_for_moves(key: Array, summary: Problem, points: Array) -> Draws:
     """Draw the numbers. A line has fewer places for insertions, and a costly family tries fewer."""
     k, cost = len(summary.active), summary.family.hints.cost
     c, q = (
-        min(k, settings.shortlist),
-        round(settings.n_insertions * min(len(points) / 2, 1) / cost**0.25),
+        min(k, SEARCH.shortlist),
+        round(SEARCH.n_insertions * min(len(points) / 2, 1) / cost**0.25),
     )
     return Draws(*draw_uniforms(key, points, k, k, q, q, c, c + q))
 
 
 def list_moves(
-    embedding: Embedding,
-    log_responsibilities: Array,
-    active: Array,
-    unsound: Array,
-    draws: Draws,
-    settings: SearchSettings,
+    embedding: Embedding, log_responsibilities: Array, active: Array, unsound: Array, draws: Draws
 ) -> Moves:
     """Return the moves that look best in the embedding."""
     rows = jnp.exp(log_responsibilities) * embedding.weights[None]
@@ -80,9 +63,9 @@ def list_moves(
     variances = dot(rows, embedding.points.T**2) / counts - centres**2
     clusters = _Clusters(rows, counts, centres, jax.lax.rsqrt(jnp.maximum(variances, 1e-5)))
     return Moves(
-        *_merges(rows, log_responsibilities, active, unsound, settings.shortlist),
-        *_splits(embedding.points, clusters, active, draws, settings),
-        _neighbourhoods(embedding, clusters, draws, settings),
+        *_merges(rows, log_responsibilities, active, unsound, SEARCH.shortlist),
+        *_splits(embedding.points, clusters, active, draws),
+        _neighbourhoods(embedding, clusters, draws),
     )
 
 
@@ -104,9 +87,7 @@ def _merges(
     return dropped, affinity.argmax(axis=1).astype(jnp.int32)[dropped]
 
 
-def _splits(
-    points: Array, clusters: _Clusters, active: Array, draws: Draws, settings: SearchSettings
-) -> tuple[Array, Array]:
+def _splits(points: Array, clusters: _Clusters, active: Array, draws: Draws) -> tuple[Array, Array]:
     """Return components to split, and cuts across the first principal axis of each one's rows."""
     rows, counts, centres, scales = clusters
 
@@ -118,25 +99,23 @@ def _splits(
         return dot(rows * project(axes), points.T) * scales / counts
 
     seeds = points.T[jax.vmap(pick_rows)(rows, draws.split_seeds[:, None])[:, 0]]
-    axes = jax.lax.fori_loop(0, settings.split_axis_steps, power_step, (seeds - centres) * scales)
+    axes = jax.lax.fori_loop(0, SEARCH.split_axis_steps, power_step, (seeds - centres) * scales)
     # The leading eigenvalue, less the Marchenko–Pastur limit for noise, in standard errors.
     excess = (axes**2).sum(axis=1) ** 0.5 - (1 + (len(points) / counts[:, 0]) ** 0.5) ** 2
-    merit = counts[:, 0] ** 0.5 * excess + settings.split_noise * draws.split_noise
-    parents = _highest(jnp.where(active, merit, -jnp.inf), settings.shortlist)
-    return parents, jax.nn.sigmoid(settings.split_sharpness * project(axes)[parents])
+    merit = counts[:, 0] ** 0.5 * excess + SEARCH.split_noise * draws.split_noise
+    parents = _highest(jnp.where(active, merit, -jnp.inf), SEARCH.shortlist)
+    return parents, jax.nn.sigmoid(SEARCH.split_sharpness * project(axes)[parents])
 
 
-def _neighbourhoods(
-    embedding: Embedding, clusters: _Clusters, draws: Draws, settings: SearchSettings
-) -> Array:
+def _neighbourhoods(embedding: Embedding, clusters: _Clusters, draws: Draws) -> Array:
     """Return soft sets around random rows, (Q, M). Half of those rows are outliers."""
     (points, weights), n_axes = embedding, len(embedding.points)
     excess = jnp.maximum(_scaled_distances(points, clusters.centres, clusters.scales) - n_axes, 0)
-    outlying = (clusters.rows * (excess**settings.outlier_power + 1e-3)).sum(axis=0)
+    outlying = (clusters.rows * (excess**SEARCH.outlier_power + 1e-3)).sum(axis=0)
     picked = pick_rows(normalise(weights) + normalise(outlying), draws.insertion_places)
     scales = clusters.scales[clusters.rows[:, picked].argmax(axis=0)]
     distances = _scaled_distances(points, points.T[picked], scales)
-    (least, most), sizes = settings.insertion_widths, draws.insertion_sizes[:, None]
+    (least, most), sizes = SEARCH.insertion_widths, draws.insertion_sizes[:, None]
     widths = n_axes * least * (most / least) ** sizes
     # In many dimensions the row itself would dwarf even its nearest neighbours, hence the cap.
     return jnp.exp(jnp.minimum((n_axes - 1) * sizes - distances, 0) / widths)

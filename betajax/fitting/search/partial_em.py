@@ -9,7 +9,7 @@ from jax import Array
 
 from betajax.fitting.problem import Problem
 from betajax.fitting.search.moves import Moves
-from betajax.fitting.settings import SearchSettings
+from betajax.fitting.settings import SEARCH
 from betajax.mixture import Mixture
 from betajax.runtime.arrays import dot, take
 from betajax.runtime.tracing import PyTree
@@ -36,8 +36,7 @@ class Fitted(NamedTuple):
     responsibilities: Array
     weights: Array
     params: PyTree
-    ratios: Array
-    """Each row's density after each move, over that before."""
+    ratios: Array  # Each row's density after each move, over that before.
 
 
 def by_move(moves: Moves, stacked: Array) -> ByMove:
@@ -54,12 +53,7 @@ def replaced(moves: Moves, values: Array) -> Array:
 
 
 def fit_moves(
-    summary: Problem,
-    mixture: Mixture,
-    moves: Moves,
-    responsibilities: Array,
-    log_probs: Array,
-    settings: SearchSettings,
+    summary: Problem, mixture: Mixture, moves: Moves, responsibilities: Array, log_probs: Array
 ) -> Fitted:
     """Alternate fits by moments and E-steps. All densities are relative to the mixture's."""
     weights, c = summary.block.weights, len(moves.parents)
@@ -77,7 +71,7 @@ def fit_moves(
         log_densities = summary.scorer(summary.mixture(shares, params)).log_densities(summary.block)
         limit = _LOG_RATIO_LIMIT
         densities = jnp.exp(jnp.clip(log_densities - log_probs[None], -limit, limit))
-        if settings.newton:
+        if SEARCH.newton:
             improved = _newton_step(densities[insertions], weights, shares[insertions])
             shares = shares.at[insertions].set(improved)
         own = densities * shares[:, None]
@@ -89,9 +83,7 @@ def fit_moves(
     first = ByMove(taken[:c], parents * moves.sides, moves.neighbourhoods / 2, responsibilities)
     sets = jnp.vstack([*first, parents * (1 - moves.sides)])
     blank = take(mixture.params, np.zeros(len(sets), np.int32))
-    return jax.lax.fori_loop(
-        0, settings.partial_steps, step, Fitted(sets, sets[:, 0], blank, others)
-    )
+    return jax.lax.fori_loop(0, SEARCH.partial_steps, step, Fitted(sets, sets[:, 0], blank, others))
 
 
 def _newton_step(densities: Array, weights: Array, shares: Array) -> Array:

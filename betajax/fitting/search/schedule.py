@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from betajax.fitting.search.starts import Style
-from betajax.fitting.settings import SearchSettings
+from betajax.fitting.settings import SEARCH
 from betajax.runtime.arrays import first_that_holds
 from betajax.runtime.tracing import AnyArray
 
@@ -25,18 +25,15 @@ class Trial(enum.IntEnum):
     FRESH = 0
     SWAP = 1
     ANNEALED = 2
-    CONTINUED = 3
-    """An earlier run goes on, without the limits of a trial."""
+    CONTINUED = 3  # An earlier run goes on, without the limits of a trial.
     NONE = 4
 
 
 class Budget(NamedTuple):
     """How long a search on one summary may go on."""
 
-    n_init: Array
-    """The fresh starts that come first."""
-    patience: Array
-    """The runs in a row that may fail to gain `progress` nats."""
+    n_init: Array  # The fresh starts that come first.
+    patience: Array  # The runs in a row that may fail to gain `progress` nats.
     progress: Array
     confirmations: Array
     max_trials: Array
@@ -49,16 +46,12 @@ class Tally(NamedTuple):
 
     n_trials: AnyArray = np.int32(0)
     n_fresh: AnyArray = np.int32(0)
-    failures: AnyArray = np.int32(0)
-    """Runs since the last progress."""
-    confirmations: AnyArray = np.int32(0)
-    """Scattered starts that have reached the best maximum."""
-    declined: AnyArray = np.int32(0)
-    """Swaps in a row that were declined at the best maximum."""
+    failures: AnyArray = np.int32(0)  # Runs since the last progress.
+    confirmations: AnyArray = np.int32(0)  # Scattered starts that have reached the best maximum.
+    declined: AnyArray = np.int32(0)  # Swaps in a row that were declined at the best maximum.
     distinct: AnyArray = np.False_
     """Whether the last swap that was proposed found the components distinct."""
-    swap_failed: AnyArray = np.False_
-    """Whether the last trial was a swap that gained nothing."""
+    swap_failed: AnyArray = np.False_  # Whether the last trial was a swap that gained nothing.
     annealing_effort: AnyArray = np.int32(0)
     """The effort that has gone into annealing since the last progress."""
 
@@ -75,8 +68,7 @@ class Outcome(NamedTuple):
     """How a trial's run compares with the best one before it."""
 
     better: Array
-    progressed: Array
-    """It is better by enough to renew the patience."""
+    progressed: Array  # It is better by enough to renew the patience.
     same_maximum: Array
 
 
@@ -102,23 +94,21 @@ def next_trial(tally: Tally, budget: Budget, n_active: Array) -> Array:
     )
 
 
-def next_style(tally: Tally, settings: SearchSettings) -> Array:
+def next_style(tally: Tally) -> Array:
     """Return the `Style` of the next fresh start. Only a scattered one can confirm a maximum."""
-    styles = [Style[name.upper().replace("-", "_")] for name in settings.styles]
+    styles = [Style[name.upper().replace("-", "_")] for name in SEARCH.styles]
     in_turn = jnp.asarray(styles, jnp.int32)[tally.n_fresh % len(styles)]
     return jnp.where(tally.declined > 0, int(styles[-1]), in_turn)
 
 
-def count_trial(
-    tally: Tally, trial: Array, proposal: Proposal, outcome: Outcome, settings: SearchSettings
-) -> Tally:
+def count_trial(tally: Tally, trial: Array, proposal: Proposal, outcome: Outcome) -> Tally:
     """Return the tally after one more trial."""
     fresh, swap, annealed = (
         trial == int(kind) for kind in (Trial.FRESH, Trial.SWAP, Trial.ANNEALED)
     )
     new_maximum = outcome.better & ~outcome.same_maximum
     scattered = fresh & (
-        next_style(tally, settings) == int(Style[settings.styles[-1].upper().replace("-", "_")])
+        next_style(tally) == int(Style[SEARCH.styles[-1].upper().replace("-", "_")])
     )
 
     def count(counter: Array, event: Array, reset: AnyArray = np.False_) -> Array:

@@ -17,7 +17,7 @@ from betajax.fitting.problem import Problem
 from betajax.fitting.search.embedding import Embedding
 from betajax.fitting.search.moves import Moves, draw_for_moves, list_moves
 from betajax.fitting.search.partial_em import ByMove, Fitted, by_move, fit_moves, replaced
-from betajax.fitting.settings import SearchSettings
+from betajax.fitting.settings import EM, SEARCH
 from betajax.mixture.scorer import posterior
 from betajax.runtime.arrays import dot, normalise, take, where_leading
 from betajax.runtime.tracing import PyTree
@@ -31,37 +31,25 @@ class Swap(NamedTuple):
 
     weights: Array
     params: PyTree
-    least_loss: Array
-    """The nats that the cheapest merge loses."""
-    most_gain: Array
-    """The nats that the best addition, a split or an insertion, gains."""
+    least_loss: Array  # The nats that the cheapest merge loses.
+    most_gain: Array  # The nats that the best addition, a split or an insertion, gains.
 
 
 def propose_swap(
-    key: Array,
-    summary: Problem,
-    embedding: Embedding,
-    best: EMState,
-    noise: Array,
-    settings: SearchSettings,
+    key: Array, summary: Problem, embedding: Embedding, best: EMState, noise: Array
 ) -> Swap:
     """Return the swap with the highest gain less loss, after adding up to `noise` nats to each."""
     mixture, total = best.iterate.mixture, embedding.weights.sum()
-    draws = draw_for_moves(key, summary, embedding.points, settings)
+    draws = draw_for_moves(key, summary, embedding.points)
     log_joint = summary.scorer(mixture).log_joint(summary.block._replace(log_priors=None))
     responsibilities, log_probs = posterior(log_joint, jnp.ones_like(embedding.weights))
     log_responsibilities = log_joint - log_probs[None]
 
-    moves = list_moves(
-        embedding, log_responsibilities, summary.active, best.unsound, draws, settings
-    )
-    fitted = fit_moves(summary, mixture, moves, responsibilities, log_probs, settings)
-    changes = _changes_in_likelihood(moves, fitted, embedding.weights, settings)
+    moves = list_moves(embedding, log_responsibilities, summary.active, best.unsound, draws)
+    fitted = fit_moves(summary, mixture, moves, responsibilities, log_probs)
+    changes = _changes_in_likelihood(moves, fitted, embedding.weights)
     losses = _merge_losses(moves, changes, summary.active, best.unsound)
-    large = (
-        total * _added_weights(moves, fitted, summary.active & ~best.unsound)
-        >= settings.min_new_rows
-    )
+    large = total * _added_weights(moves, fitted, summary.active & ~best.unsound) >= EM.tiny_count
     gains = jnp.where(large, jnp.append(changes.splits, changes.insertions), _USELESS)
 
     merge, addition = _best_pair(
@@ -72,13 +60,11 @@ def propose_swap(
     return Swap(normalise(weights), params, losses.min(), gains.max())
 
 
-def _changes_in_likelihood(
-    moves: Moves, fitted: Fitted, weights: Array, settings: SearchSettings
-) -> ByMove:
+def _changes_in_likelihood(moves: Moves, fitted: Fitted, weights: Array) -> ByMove:
     changes = dot(jnp.log(fitted.ratios), weights)
     # A fit by moments loses something even where nothing changes, which is not the move's fault.
     baseline = replaced(moves, jnp.minimum(by_move(moves, changes).refits, 0))
-    return by_move(moves, changes - baseline * float(settings.baseline))
+    return by_move(moves, changes - baseline * float(SEARCH.baseline))
 
 
 def _merge_losses(moves: Moves, changes: ByMove, active: Array, unsound: Array) -> Array:

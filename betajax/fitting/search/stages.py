@@ -17,9 +17,9 @@ from betajax.fitting.search.relabelling import match_labels
 from betajax.fitting.search.schedule import Budget, Proposal, Tally, Trial
 from betajax.fitting.search.summary import subsample_sizes, summarise
 from betajax.fitting.search.trials import SearchState, Stage, anneals, continuing, run_trials
+from betajax.fitting.settings import SEARCH
 from betajax.fitting.stopping import StopState
-from betajax.runtime.loops import only_if
-from betajax.runtime.tracing import AnyArray
+from betajax.runtime.tracing import AnyArray, only_if
 
 
 def search(key: Array, inputs: Inputs, problem: Problem, callback: Callback | None) -> EMState:
@@ -33,7 +33,7 @@ def search(key: Array, inputs: Inputs, problem: Problem, callback: Callback | No
             return state.best, np.False_
         return _leave_summary(summary, thinning, state, inputs.thorough)
 
-    first, *larger = subsample_sizes(problem, inputs.batch, inputs.settings)
+    first, *larger = subsample_sizes(problem, inputs.batch)
     found, in_doubt = on_summary(first, None)
     if not larger:
         return found
@@ -46,14 +46,14 @@ def _set_up(
     key: Array, inputs: Inputs, problem: Problem, earlier: EMState | None, size: int | None
 ) -> tuple[Problem | None, Array, Stage, SearchState]:
     """Return the summary if one is needed, its thinning, and a search that is about to begin."""
-    settings, rule = inputs.settings, inputs.rule
+    rule = inputs.rule
     summary_key, embedding_key, trial_key = jax.random.split(jax.random.fold_in(key, size or 0), 3)
-    summary, thinning = summarise(summary_key, problem, inputs.batch, size, settings)
+    summary, thinning = summarise(summary_key, problem, inputs.batch, size)
     searched = problem if summary is None else summary
     if summary is not None:
-        rough = jnp.maximum(rule.tol, settings.subsample_tol)
+        rough = jnp.maximum(rule.tol, SEARCH.subsample_tol)
         rule = rule._replace(
-            tol=jnp.where(thinning > 1, rough, settings.binned_tol_factor * rule.tol)
+            tol=jnp.where(thinning > 1, rough, SEARCH.binned_tol_factor * rule.tol)
         )
 
     blank = _blank_run(searched, inputs.blank_history)
@@ -62,8 +62,8 @@ def _set_up(
     if earlier is not None:
         state = continuing(state, transfer(earlier, 1 / thinning))
         budget = budget._replace(n_init=jnp.int32(0))
-    embedding = embed(embedding_key, searched, settings)
-    return summary, thinning, Stage(trial_key, embedding, budget, rule, settings), state
+    embedding = embed(embedding_key, searched)
+    return summary, thinning, Stage(trial_key, embedding, budget, rule), state
 
 
 def _blank_run(summary: Problem, history: Array) -> EMState:
@@ -79,31 +79,29 @@ def _budget(
     inputs: Inputs, summary: Problem, run: EMState, thinning: Array, binned: bool
 ) -> Budget:
     """Return the budget of a search, which grows with K and with how cheap its trials are."""
-    settings, n_rows = inputs.settings, inputs.batch.x.shape[0]
-    k, (least, most) = summary.active.sum(dtype=jnp.int32), settings.patience_range
+    n_rows = inputs.batch.x.shape[0]
+    k, (least, most) = summary.active.sum(dtype=jnp.int32), SEARCH.patience_range
     if binned:
-        scale = float(np.clip((n_rows / settings.cheap_rows) ** 0.5, *settings.binned_patience))
+        scale = float(np.clip((n_rows / SEARCH.cheap_rows) ** 0.5, *SEARCH.binned_patience))
     else:
-        scale = min(settings.cheap_rows / summary.blocks.weights.size, 1) ** 0.5
-    patience = jnp.minimum(settings.patience_per_component * k, most).astype(jnp.float32) * scale
-    annealing_effort = anneals(summary, run, settings)
+        scale = min(SEARCH.cheap_rows / summary.blocks.weights.size, 1) ** 0.5
+    patience = jnp.minimum(SEARCH.patience_per_component * k, most).astype(jnp.float32) * scale
+    annealing_effort = anneals(summary, run)
     # Where annealing is used, it finds what swaps and fresh starts cannot.
     patience = jnp.maximum(patience * float(not annealing_effort), least)
     patience = jnp.where(inputs.thorough, jnp.int32(patience), 1)
     n_init, many_rows = jnp.where(k > 1, inputs.n_init, 1), binned and n_rows > SINGLE_BLOCK
-    allowance = n_init + settings.trials_per_component * k
+    allowance = n_init + SEARCH.trials_per_component * k
     return Budget(
         n_init=n_init,
         patience=patience,
-        progress=jnp.where(thinning > 1, settings.subsample_progress, settings.progress).astype(
+        progress=jnp.where(thinning > 1, SEARCH.subsample_progress, SEARCH.progress).astype(
             thinning.dtype
         ),
-        confirmations=jnp.int32(
-            settings.binned_confirmations if many_rows else settings.confirmations
-        ),
+        confirmations=jnp.int32(SEARCH.binned_confirmations if many_rows else SEARCH.confirmations),
         max_trials=allowance + 2 * patience,
         annealing_effort=jnp.int32(annealing_effort),
-        max_annealed_trials=allowance + settings.max_annealed_trials,
+        max_annealed_trials=allowance + SEARCH.max_annealed_trials,
     )
 
 

@@ -10,7 +10,7 @@ from jax import Array
 from betajax.fitting.problem import Problem
 from betajax.fitting.search.embedding import Embedding, draw_uniforms, pick_rows
 from betajax.fitting.search.relabelling import label_strengths
-from betajax.fitting.settings import SearchSettings
+from betajax.fitting.settings import SEARCH
 from betajax.runtime.arrays import dot, normalise
 from betajax.runtime.tracing import PyTree
 
@@ -18,31 +18,29 @@ from betajax.runtime.tracing import PyTree
 class Style(enum.IntEnum):
     """The kinds of fresh start. Each finds mixtures that the others miss."""
 
-    K_MEANS = 0
-    """Clusters side by side, from greedy k-means++ (Arthur and Vassilvitskii, 2007)."""
-    BACKGROUND = 1
-    """K − 1 such clusters, and one component that is fitted to all the rows."""
+    K_MEANS = 0  # Clusters side by side, from greedy k-means++ (Arthur and Vassilvitskii, 2007).
+    BACKGROUND = 1  # K − 1 such clusters, and one component that is fitted to all the rows.
     SCATTERED = 2
     """Overlapping sets of random sizes around random rows, for components inside each other."""
 
 
 def fresh_start(
-    key: Array, summary: Problem, embedding: Embedding, style: Array, settings: SearchSettings
+    key: Array, summary: Problem, embedding: Embedding, style: Array
 ) -> tuple[Array, PyTree]:
     """Return the weights and parameters of one start."""
     active, weights = summary.active, embedding.weights[None]
     k = len(active)
-    seeds, centres, sizes = draw_uniforms(key, weights, k * settings.seed_candidates, k, k)
+    seeds, centres, sizes = draw_uniforms(key, weights, k * SEARCH.seed_candidates, k, k)
     is_background = (jnp.arange(k) == active.sum() - 1) & (style == int(Style.BACKGROUND))
     clusters = _k_means(
         embedding,
         _seed_centres(embedding, seeds.reshape(k, -1)),
         active & ~is_background,
         summary.block.log_priors,
-        settings.lloyd_steps,
+        SEARCH.lloyd_steps,
     )
     sets = jnp.where(is_background[:, None], weights / k, clusters)
-    scattered = _scattered_sets(embedding, centres, sizes, settings.narrowest_set) * weights
+    scattered = _scattered_sets(embedding, centres, sizes, SEARCH.narrowest_set) * weights
     sets = jnp.where(style == int(Style.SCATTERED), scattered, sets)
     counts = jnp.maximum(sets.sum(axis=1), np.finfo(sets.dtype).eps)
     return normalise(jnp.where(active, counts, 0)), summary.start(sets)

@@ -10,7 +10,7 @@ from betajax.data.batch import Batch
 from betajax.data.blocks import SINGLE_BLOCK, SparseRows, stratified_rows
 from betajax.fitting.problem import Problem
 from betajax.fitting.search.relabelling import label_strengths
-from betajax.fitting.settings import SearchSettings
+from betajax.fitting.settings import SEARCH
 from betajax.mixture.scorer import Block, encode_block
 from betajax.runtime.arrays import normalise, take
 
@@ -19,22 +19,22 @@ _APART = 3
 """The bins for the negative codes of `Encoder.position`."""
 
 
-def subsample_sizes(problem: Problem, batch: Batch, settings: SearchSettings) -> list[int | None]:
+def subsample_sizes(problem: Problem, batch: Batch) -> list[int | None]:
     """Return the size of the subsample in each stage of the search, or None for no subsample."""
     n, n_slots = batch.x.shape[0], len(problem.active)
     whole = n <= SINGLE_BLOCK and problem.placement.mesh is None
-    if whole or isinstance(batch.x, SparseRows) or _is_binned(problem, n, settings):
+    if whole or isinstance(batch.x, SparseRows) or _is_binned(problem, n):
         return [None]
-    wanted = min(settings.rows_per_component * n_slots, settings.cheap_rows)
+    wanted = min(SEARCH.rows_per_component * n_slots, SEARCH.cheap_rows)
     first = min(n, max(SINGLE_BLOCK, wanted))
-    most = min(settings.max_second_rows, settings.max_second_cells / n_slots)
+    most = min(SEARCH.max_second_rows, SEARCH.max_second_cells / n_slots)
     second = int(most / problem.family.hints.cost**0.5)
-    second = n if n <= settings.whole_data_slack * second else second
+    second = n if n <= SEARCH.whole_data_slack * second else second
     return [first, second] if second > first and n_slots > 1 else [first]
 
 
 def summarise(
-    key: Array, problem: Problem, batch: Batch, size: int | None, settings: SearchSettings
+    key: Array, problem: Problem, batch: Batch, size: int | None
 ) -> tuple[Problem | None, Array]:
     """Return the summary, and its thinning: the weight of the data over the summary's own.
 
@@ -42,13 +42,13 @@ def summarise(
     """
     n, thinning = batch.x.shape[0], jnp.ones_like(problem.unit)
     if size is None:
-        n_bins = max(bins for rows, bins in settings.n_bins if n > rows)
-        return _bin(problem, n_bins) if _is_binned(problem, n, settings) else None, thinning
+        n_bins = max(bins for rows, bins in SEARCH.n_bins if n > rows)
+        return _bin(problem, n_bins) if _is_binned(problem, n) else None, thinning
 
     batch = batch._replace(valid=None)
     if size < n:
         thinning = jnp.maximum(batch.weights.sum() / size, 1)
-        probabilities = _inclusion_probabilities(batch, settings.labelled_share)
+        probabilities = _inclusion_probabilities(batch, SEARCH.labelled_share)
         rows = stratified_rows(probabilities, jax.random.uniform(key, (size,), jnp.float32))
         weights = batch.weights[rows] / (probabilities[rows] * size * thinning)
         batch = take(batch, rows)._replace(weights=weights)
@@ -61,9 +61,9 @@ def summarise(
     ), thinning
 
 
-def _is_binned(problem: Problem, n_rows: int, settings: SearchSettings) -> bool:
+def _is_binned(problem: Problem, n_rows: int) -> bool:
     unlabelled = problem.blocks.log_priors is None
-    return n_rows > settings.min_binned_rows and unlabelled and problem.lies_on_a_line
+    return n_rows > SEARCH.min_binned_rows and unlabelled and problem.lies_on_a_line
 
 
 def _inclusion_probabilities(batch: Batch, labelled_share: float) -> Array:

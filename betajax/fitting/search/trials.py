@@ -31,11 +31,10 @@ from betajax.fitting.search.schedule import (
 )
 from betajax.fitting.search.split_merge import propose_swap
 from betajax.fitting.search.starts import fresh_start
-from betajax.fitting.settings import SearchSettings
+from betajax.fitting.settings import SEARCH
 from betajax.fitting.stopping import StoppingRule, StopReason, StopState
 from betajax.runtime.arrays import choose
-from betajax.runtime.loops import run_in_stretches
-from betajax.runtime.tracing import PyTree, to_host
+from betajax.runtime.tracing import PyTree, run_in_stretches, to_host
 
 
 class Stage(NamedTuple):
@@ -45,7 +44,6 @@ class Stage(NamedTuple):
     embedding: Embedding
     budget: Budget
     rule: StoppingRule
-    settings: SearchSettings
 
 
 class SearchState(NamedTuple):
@@ -54,8 +52,7 @@ class SearchState(NamedTuple):
     best: EMState
     current: EMState
     """The run of the trial in progress. Once it has stopped, the next trial is due."""
-    trial: Array
-    """The `Trial` kind of that run, or of the one that is due."""
+    trial: Array  # The `Trial` kind of that run, or of the one that is due.
     proposal: Proposal
     tally: Tally
     n_passes: Array
@@ -108,7 +105,7 @@ def _begin_trial(summary: Problem, stage: Stage, state: SearchState) -> SearchSt
     """Propose a start of the kind that is due, with its components in the order of any labels."""
     proposers = [_fresh]
     if len(summary.active) > 1:
-        proposers += [_swap, _annealed] if anneals(summary, state.best, stage.settings) else [_swap]
+        proposers += [_swap, _annealed] if anneals(summary, state.best) else [_swap]
     key = jax.random.fold_in(stage.key, state.tally.n_trials)
     weights, params, proposal = jax.lax.switch(state.trial, proposers, key, summary, stage, state)
     run = initial_state(summary, *match_labels(summary, weights, params), state.best.history)
@@ -116,50 +113,48 @@ def _begin_trial(summary: Problem, stage: Stage, state: SearchState) -> SearchSt
     return state._replace(current=run, proposal=proposal)
 
 
-def anneals(summary: Problem, state: EMState, settings: SearchSettings) -> int:
+def anneals(summary: Problem, state: EMState) -> int:
     """Return the effort that annealing gets: what the family asks, on overparametrised data."""
-    return summary.family.hints.annealing_effort * is_overparametrised(summary, state, settings)
+    return summary.family.hints.annealing_effort * is_overparametrised(summary, state)
 
 
 def _fresh(key: Array, summary: Problem, stage: Stage, state: SearchState) -> PyTree:
-    style = next_style(state.tally, stage.settings)
-    return *fresh_start(key, summary, stage.embedding, style, stage.settings), Proposal()
+    style = next_style(state.tally)
+    return *fresh_start(key, summary, stage.embedding, style), Proposal()
 
 
 def _swap(key: Array, summary: Problem, stage: Stage, state: SearchState) -> PyTree:
-    settings, counts = stage.settings, state.best.iterate.statistics.counts
-    noise = settings.noise_per_failure * state.tally.failures.astype(counts.dtype)
-    noise = noise.clip(max=settings.max_noise)
-    swap = propose_swap(key, summary, stage.embedding, state.best, noise, settings)
+    counts = state.best.iterate.statistics.counts
+    noise = SEARCH.noise_per_failure * state.tally.failures.astype(counts.dtype)
+    noise = noise.clip(max=SEARCH.max_noise)
+    swap = propose_swap(key, summary, stage.embedding, state.best, noise)
     # Partial EM is short, so it overstates losses and understates gains.
-    bearable_loss = settings.gain_factor * swap.most_gain.clip(min=0) + settings.gain_slack
-    has_small = (summary.active & (counts < settings.small_count)).any()
+    bearable_loss = SEARCH.gain_factor * swap.most_gain.clip(min=0) + SEARCH.gain_slack
+    has_small = (summary.active & (counts < SEARCH.small_count)).any()
     promising = has_small | (swap.least_loss < bearable_loss)
     mean_count = stage.embedding.weights.sum() / summary.active.sum(dtype=counts.dtype)
     # On a line, two tails can look distinct where one wide component would cover both.
-    distinct = (swap.least_loss > settings.distinct_loss * mean_count) & (
-        not summary.lies_on_a_line
-    )
+    distinct = (swap.least_loss > SEARCH.distinct_loss * mean_count) & (not summary.lies_on_a_line)
     return (
         swap.weights,
         swap.params,
-        Proposal(declined=~(promising & settings.swaps), distinct=distinct),
+        Proposal(declined=~(promising & SEARCH.swaps), distinct=distinct),
     )
 
 
 def _annealed(key: Array, summary: Problem, stage: Stage, state: SearchState) -> PyTree:
-    *start, slow = annealed_start(key, summary, state.best.iterate.mixture, stage.settings)
-    effort = jnp.where(slow, np.int32(stage.settings.annealed_cost), 1)
+    *start, slow = annealed_start(key, summary, state.best.iterate.mixture)
+    effort = jnp.where(slow, np.int32(SEARCH.annealed_cost), 1)
     return *start, Proposal(annealing_effort=effort)
 
 
 def _rule_for_trial(stage: Stage, state: SearchState) -> StoppingRule:
     """Limit a trial's iterations, and let it be abandoned if it cannot beat a sound best run."""
-    rule, settings, best = stage.rule, stage.settings, state.best
+    rule, best = stage.rule, state.best
     limited = rule._replace(
-        max_iter=jnp.minimum(rule.max_iter, settings.trial_iterations),
+        max_iter=jnp.minimum(rule.max_iter, SEARCH.trial_iterations),
         target=jnp.where(
-            best.unsound.any(), -jnp.inf, best.iterate.objective + settings.same_maximum
+            best.unsound.any(), -jnp.inf, best.iterate.objective + SEARCH.same_maximum
         ),
     )
     return choose(state.trial == int(Trial.CONTINUED), rule, limited)
@@ -170,7 +165,7 @@ def _end_trial(summary: Problem, stage: Stage, state: SearchState) -> SearchStat
     continued, outcome = state.trial == int(Trial.CONTINUED), _compare(summary, stage, state)
     nothing_yet = ~jnp.isfinite(state.best.iterate.objective) & ~state.proposal.declined
     best = choose(outcome.better | continued | nothing_yet, state.current, state.best)
-    tally = count_trial(state.tally, state.trial, state.proposal, outcome, stage.settings)
+    tally = count_trial(state.tally, state.trial, state.proposal, outcome)
     tally = choose(continued, state.tally, tally)
     trial = next_trial(tally, stage.budget, summary.active.sum())
     state = state._replace(best=best, trial=trial, tally=tally)
@@ -187,12 +182,12 @@ def continuing(state: SearchState, run: EMState) -> SearchState:
 
 
 def _compare(summary: Problem, stage: Stage, state: SearchState) -> Outcome:
-    run, best, settings = state.current, state.best, stage.settings
-    own, rival = (small_cluster_penalty(summary, each, settings) for each in (run, best))
+    run, best = state.current, state.best
+    own, rival = (small_cluster_penalty(summary, each) for each in (run, best))
     objective = best.iterate.objective
     rounding = 8 * float(np.finfo(objective.dtype).eps) * jnp.abs(objective)
     return Outcome(
-        better=outranks(run, best, settings.min_gain + own - rival),
+        better=outranks(run, best, SEARCH.min_gain + own - rival),
         progressed=outranks(run, best, stage.budget.progress + own - rival),
-        same_maximum=jnp.abs(run.iterate.objective - objective) < settings.same_maximum + rounding,
+        same_maximum=jnp.abs(run.iterate.objective - objective) < SEARCH.same_maximum + rounding,
     )
