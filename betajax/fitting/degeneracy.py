@@ -66,6 +66,8 @@ def _redundant(problem: Problem, iterate: Iterate, pair: Array) -> Array:
     mixture = iterate.mixture
     first, second = take(mixture.params, pair[:1]), take(mixture.params, pair[1:])
     merger = interpolate(problem.family, first, second, normalise(mixture.weights[pair])[1])
+    sums = jax.tree.map(lambda leaf: leaf[pair].sum(axis=0)[None], iterate.statistics.sums)
+    merger = problem.family.maximise(merger, sums, mixture.cells, problem.constraints.prior)
     params = jax.tree.map(lambda leaf, one: leaf.at[pair].set(one), mixture.params, merger)
 
     def block_loss(scorers: list[Scorer], block: Block) -> Array:

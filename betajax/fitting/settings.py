@@ -1,158 +1,92 @@
-"""Every number that tunes accelerated EM and the search. Gains and losses are in nats."""
+"""Every number that tunes accelerated EM and the search. Gains and losses are in nats.
+
+They are read when a program is compiled. `experiments/benchmarks/ablation.py` turns the parts of
+the search off, one at a time, to show what each is worth.
+"""
 
 
 class EM:
     """How one run of EM steps, stops and is judged."""
 
     # Acceleration
-    n_secants: int = 12
-    """The length of the L-BFGS memory."""
-    max_extrapolation: float = 2.0
-    """How far any one coordinate may go beyond the EM step."""
-    min_curvature: float = 0.2
-    """Powell's damping acts where the curvature is below this share of the expected one."""
-    backtrack: float = 0.3
-    """The factor by which a rejected step is shortened."""
+    n_secants = 12  # The length of the L-BFGS memory.
+    max_extrapolation = 2.0  # How far any one coordinate may go beyond the EM step.
+    min_curvature = 0.2  # Powell's damping acts below this share of the expected curvature.
+    backtrack = 0.3  # The factor by which a rejected step is shortened.
 
     # Stopping
-    min_step_length: float = 1e-3
-    """A run has stalled if an EM step fails even at this share of its length."""
-    max_rate: float = 0.9999
-    """The slowest linear convergence that the estimate of the remaining gain assumes."""
-    last_gain_share: float = 0.25
-    """The remaining gain is taken to be at least this share of the last one."""
-    confirming_steps: int = 3
-    """A reason to stop must hold on this many steps in a row."""
-    steps_after_collapse: int = 20
-    """After a collapse the other components get this many steps, unless a sound run is known."""
-    abandon_factor: float = 100
-    """A trial is abandoned if this many times its remaining gain would not reach the best run."""
+    confirming_steps = 3  # A reason to stop must hold on this many steps in a row.
+    steps_after_collapse = 20  # For the other components to settle, unless a sound run is known.
+    min_step_length = 1e-3  # A run has stalled if an EM step fails even at this length.
+    max_rate = 0.9999  # The slowest convergence that Aitken's estimate assumes.
+    last_gain_share = 0.25  # The remaining gain is taken to be at least this share of the last.
+    abandon_factor = 100.0  # A trial ends if this multiple of its remaining gain is not enough.
+    work_per_stretch = 2e8  # The multiplications between two pauses of an eager fit, about 0.1 s.
 
-    # Degeneracy, by the distance between unconstrained coordinates or by the likelihood
-    empty_count: float = 0.05
-    """A component with less than this many rows is empty."""
-    tiny_count: float = 2.5
-    """A component of fewer rows may only fit noise, so the search proposes none."""
-    copy_distance: float = 1e-4
-    """A component this near to another is a copy of it."""
-    saddle_distance: float = 0.1
-    """A warm start that converges with two components this near may sit on a saddle point."""
-    pooling_distance: float = 1e-3
-    """EM runs again if pooling the scarce values of a column moves a coordinate this far."""
-    redundant_gain: float = 0.002
-    """A pair that gains less than this over its merger is one component."""
-    restart_gain: float = 0.1
-    """A fresh search must gain this much to replace a warm start that is as sound."""
-
-    work_per_stretch: float = 2e8
-    """The multiplications between two pauses of an eager fit: about a tenth of a second."""
+    # Degeneracy. Distances are between unconstrained coordinates.
+    empty_count = 0.05  # A component with less than this many rows is empty.
+    tiny_count = 2.5  # One with fewer rows may only fit noise, so the search proposes none.
+    copy_distance = 1e-4  # A component this near to another is a copy of it.
+    saddle_distance = 0.1  # A warm start that ends with two this near may be at a saddle point.
+    pooling_distance = 1e-3  # EM runs again if pooling a scarce column moves a coordinate so far.
+    redundant_gain = 0.002  # A pair that gains less than this over its merger is one component.
+    restart_gain = 0.1  # A search must gain this much to replace a warm start that is as sound.
 
 
 class SEARCH:
     """How the search summarises the data, proposes starts and ends."""
 
-    # The summary
-    min_binned_rows: int = 384
-    """Up to this many rows on a line are searched as they are."""
-    n_bins: tuple[tuple[int, int], ...] = ((0, 256), (2**14, 512), (2**17, 1024))
-    """Pairs of a number of rows and the bins that data with more rows gets."""
-    rows_per_component: int = 256
-    """The first subsample has this many rows per component, from one block to `cheap_rows`."""
-    cheap_rows: int = 2**14
-    """On a larger summary the search is less patient. On bins of more rows it is more so."""
-    max_second_rows: int = 2**16
-    max_second_cells: int = 2**20
-    """The limits on the second subsample's rows, and on its rows × components."""
-    whole_data_slack: float = 1.6
-    """Data up to this many times the second subsample is used whole, which removes its noise."""
-    labelled_share: float = 0.25
-    """The share of a subsample that is set aside for rows with labels."""
-    subsample_tol: float = 0.02
-    """A subsample's optimum is many of its own nats from the data's, so rough runs will do."""
-    binned_tol_factor: float = 0.1
-    """Bins stand for the data so well that their optimum is often the answer."""
+    # Bins, for rows on a line
+    min_binned_rows = 384  # Up to this many rows are searched as they are.
+    n_bins = ((0, 256), (2**14, 512), (2**17, 1024))  # Above so many rows, so many bins.
+    binned_tol_factor = 0.1  # Bins are so faithful that their maximum is often the answer.
 
-    # The embedding
-    max_dimensions: int = 32
-    """Beyond this, starts work on the leading principal components."""
-    pca_steps: int = 8
-    wide_pca_steps: int = 40
-    """The steps of subspace iteration: as a rule, and with more columns than rows."""
+    # Subsamples, for other rows
+    rows_per_component = 256  # The size of the first subsample, from one block to `cheap_rows`.
+    cheap_rows = 2**14
+    max_second_rows = 2**16  # The limits on the second subsample: its rows,
+    max_second_cells = 2**20  # and its rows × components.
+    whole_data_slack = 1.6  # Data up to this many times that size is used whole.
+    labelled_share = 0.25  # The share of a subsample that is set aside for rows with labels.
+    subsample_tol = 0.02  # Its maximum is many nats from the data's, so rough runs will do.
 
-    # Fresh starts
-    styles: tuple[str, ...] = ("k-means", "background", *["scattered"] * 4)
-    """The kinds of fresh start, in the order in which they take turns."""
-    seed_candidates: int = 4
-    """The rows among which greedy k-means++ chooses each centre."""
-    lloyd_steps: int = 4
-    narrowest_set: float = 0.02
-    """The least variance of a scattered set on a line, as a share of the greatest."""
+    # Starts
+    max_dimensions = 32  # Beyond this, starts work on the leading principal components,
+    pca_steps = 8  # found by this many steps of subspace iteration,
+    wide_pca_steps = 40  # or this many if there are more columns than rows.
+    k_means_period = 4  # One fresh start in so many is from k-means++. The others are scattered.
+    narrowest_set = 0.02  # The least variance of a scattered set, as a share of the greatest.
 
-    # Split and merge
-    swaps: bool = True
-    shortlist: int = 8
-    """The most components that are considered for a merge, and for a split."""
-    split_axis_steps: int = 5
-    """The power iterations that find the axis along which a component is split."""
-    split_noise: float = 4
-    """The range of the noise in the ranking of components for a split, in standard errors."""
-    split_sharpness: float = 3
-    """The slope of the soft cut between the halves, per standard deviation."""
-    n_insertions: int = 24
-    """The neighbourhoods that are tried as a new component, for the cheapest families."""
-    insertion_widths: tuple[float, float] = (2**-7, 1)
-    """The range of their squared widths per dimension, relative to the component around them."""
-    outlier_power: float = 3
-    """Half of them are centred on rows drawn by this power of their excess squared distance."""
-    partial_steps: int = 3
-    """The steps of partial EM by which each move is fitted."""
-    newton: bool = True
-    baseline: bool = True
-    noise_per_failure: float = 3
-    max_noise: float = 20
-    """After failed trials, noise of this size in the moves' scores gives others a turn."""
+    # Swaps
+    split_sharpness = 3.0  # The slope of the soft cut of a split, per standard deviation.
+    n_insertions = 24  # The neighbourhoods tried as a new component, for the cheapest families.
+    insertion_widths = (2**-7, 1.0)  # Their variances, relative to the component around them.
+    outlier_power = 3  # Half are centred on rows drawn by this power of their excess distance.
+    partial_steps = 3  # The steps of partial EM by which each move is fitted.
+    gain_factor = 3.0  # A swap is declined if its merge loses more than this multiple of its gain,
+    gain_slack = 30.0  # plus this much.
+    distinct_loss = 0.3  # Components are distinct if every merge loses this much per row of one.
 
     # Ending the search
-    trial_iterations: int = 300
-    """The most iterations of one trial. The best run then goes on to `max_iter`."""
-    min_gain: float = 0.03
-    """A trial must gain this much to replace the best run."""
-    same_maximum: float = 0.09
-    """Two runs whose objectives differ by less have found the same maximum."""
-    progress: float = 0.3
-    subsample_progress: float = 3
-    """The gains that renew the patience. On a subsample, smaller ones are noise."""
-    patience_per_component: int = 3
-    patience_range: tuple[int, int] = (4, 24)
-    """The runs in a row that may fail to make progress."""
-    binned_patience: tuple[float, float] = (2, 3)
-    """The range of the factor on that patience for bins, which grows with the rows."""
-    trials_per_component: int = 8
-    """No search makes more trials than this per component, beyond twice its patience."""
-    gain_factor: float = 3
-    gain_slack: float = 30
-    """A swap is run if its merge loses less than `gain_factor` × its gain + `gain_slack`."""
-    small_count: float = 30
-    """It is also run if a component has fewer rows, since such a one has many maxima."""
-    distinct_loss: float = 0.3
-    """Components are distinct if every merge loses this much per row of an average component."""
-    confirmations: int = 3
-    binned_confirmations: int = 6
-    """The scattered starts that must reach a maximum of overlapping components to confirm it."""
+    trial_iterations = 300  # The most iterations of a trial. The best run then goes on.
+    min_gain = 0.03  # A trial must gain this much to replace the best run.
+    same_maximum = 0.09  # Two runs whose objectives differ by less have found the same maximum.
+    progress = 0.3  # A gain of this much renews the patience,
+    subsample_progress = 3.0  # or on a subsample this much, since smaller gains are noise there.
+    patience_per_component = 3  # The runs in a row that may fail to make progress,
+    patience_range = (4, 24)  # within these limits. It is less above `cheap_rows`,
+    binned_patience = (2, 3)  # and on bins a multiple in this range, which grows with the rows.
+    trials_per_component = 8  # The most trials beyond `n_init` and twice the patience.
+    confirmations = 3  # The scattered starts that must reach a maximum to confirm it,
+    binned_confirmations = 6  # or this many on bins of large data, where a miss costs more.
 
-    # Overparametrised data, where each row holds its component in place
-    wide_parameters: int = 32
-    """Data counts as such if components have more parameters, and in all half as many as rows."""
-    small_penalty: float = 0.5
-    """A component of n rows gains about this / (n − 1) per parameter by fitting noise."""
-    annealing_steps: int = 150
-    first_powers: tuple[float, float] = (0.42, 0.58)
-    last_power: float = 0.9
-    """The inverse temperature rises from a draw in the first range to the last value."""
-    kept_shares: tuple[float, float] = (0.02, 0.12)
-    """The range of the share of the rows on which a subsample restart is fitted."""
-    clear_responsibility: float = 0.8
-    """A restart is annealed if the largest responsibilities average less, at the least power."""
-    annealed_cost: int = 3
-    """The subsample restarts that one annealed start counts as."""
-    max_annealed_trials: int = 200
+    # Overparametrised data
+    wide_parameters = 32  # Components have more parameters, and in all half as many as rows.
+    small_penalty = 0.5  # One of n rows gains about this / (n − 1) per parameter from noise.
+    kept_shares = (0.02, 0.12)  # The range of the share of rows in a subsample restart.
+    clear_responsibility = 0.8  # It anneals if the largest responsibilities average less,
+    annealing_steps = 150  # for this many steps,
+    first_powers = (0.42, 0.58)  # at an inverse temperature that rises from this range
+    last_power = 0.9  # to this value.
+    annealed_cost = 3  # The subsample restarts that one annealed start counts as.
+    max_annealed_trials = 200

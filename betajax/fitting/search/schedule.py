@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.fitting.search.starts import Style
 from betajax.fitting.settings import SEARCH
 from betajax.runtime.arrays import first_that_holds
 from betajax.runtime.tracing import AnyArray
@@ -94,11 +93,9 @@ def next_trial(tally: Tally, budget: Budget, n_active: Array) -> Array:
     )
 
 
-def next_style(tally: Tally) -> Array:
-    """Return the `Style` of the next fresh start. Only a scattered one can confirm a maximum."""
-    styles = [Style[name.upper().replace("-", "_")] for name in SEARCH.styles]
-    in_turn = jnp.asarray(styles, jnp.int32)[tally.n_fresh % len(styles)]
-    return jnp.where(tally.declined > 0, int(styles[-1]), in_turn)
+def is_scattered(tally: Tally) -> Array:
+    """Tell whether the next fresh start is a scattered one, as it must be to confirm a maximum."""
+    return (tally.declined > 0) | (tally.n_fresh % SEARCH.k_means_period > 0)
 
 
 def count_trial(tally: Tally, trial: Array, proposal: Proposal, outcome: Outcome) -> Tally:
@@ -107,9 +104,7 @@ def count_trial(tally: Tally, trial: Array, proposal: Proposal, outcome: Outcome
         trial == int(kind) for kind in (Trial.FRESH, Trial.SWAP, Trial.ANNEALED)
     )
     new_maximum = outcome.better & ~outcome.same_maximum
-    scattered = fresh & (
-        next_style(tally) == int(Style[SEARCH.styles[-1].upper().replace("-", "_")])
-    )
+    scattered = fresh & is_scattered(tally)
 
     def count(counter: Array, event: Array, reset: AnyArray = np.False_) -> Array:
         return jnp.where(reset, 0, counter) + event.astype(jnp.int32)

@@ -47,7 +47,8 @@ def _set_up(
 ) -> tuple[Problem | None, Array, Stage, SearchState]:
     """Return the summary if one is needed, its thinning, and a search that is about to begin."""
     rule = inputs.rule
-    summary_key, embedding_key, trial_key = jax.random.split(jax.random.fold_in(key, size or 0), 3)
+    keys = jax.random.split(key, (2, 3))
+    summary_key, embedding_key, trial_key = keys[0] if earlier is None else keys[1]
     summary, thinning = summarise(summary_key, problem, inputs.batch, size)
     searched = problem if summary is None else summary
     if summary is not None:

@@ -26,7 +26,7 @@ from betajax.fitting.search.schedule import (
     Tally,
     Trial,
     count_trial,
-    next_style,
+    is_scattered,
     next_trial,
 )
 from betajax.fitting.search.split_merge import propose_swap
@@ -119,27 +119,17 @@ def anneals(summary: Problem, state: EMState) -> int:
 
 
 def _fresh(key: Array, summary: Problem, stage: Stage, state: SearchState) -> PyTree:
-    style = next_style(state.tally)
-    return *fresh_start(key, summary, stage.embedding, style), Proposal()
+    return *fresh_start(key, summary, stage.embedding, is_scattered(state.tally)), Proposal()
 
 
 def _swap(key: Array, summary: Problem, stage: Stage, state: SearchState) -> PyTree:
-    counts = state.best.iterate.statistics.counts
-    noise = SEARCH.noise_per_failure * state.tally.failures.astype(counts.dtype)
-    noise = noise.clip(max=SEARCH.max_noise)
-    swap = propose_swap(key, summary, stage.embedding, state.best, noise)
+    weights, params, loss, gain = propose_swap(key, summary, stage.embedding, state.best)
     # Partial EM is short, so it overstates losses and understates gains.
-    bearable_loss = SEARCH.gain_factor * swap.most_gain.clip(min=0) + SEARCH.gain_slack
-    has_small = (summary.active & (counts < SEARCH.small_count)).any()
-    promising = has_small | (swap.least_loss < bearable_loss)
-    mean_count = stage.embedding.weights.sum() / summary.active.sum(dtype=counts.dtype)
+    promising = loss < SEARCH.gain_factor * gain.clip(min=0) + SEARCH.gain_slack
+    mean_count = stage.embedding.weights.sum() / summary.active.sum(dtype=loss.dtype)
     # On a line, two tails can look distinct where one wide component would cover both.
-    distinct = (swap.least_loss > SEARCH.distinct_loss * mean_count) & (not summary.lies_on_a_line)
-    return (
-        swap.weights,
-        swap.params,
-        Proposal(declined=~(promising & SEARCH.swaps), distinct=distinct),
-    )
+    distinct = (loss > SEARCH.distinct_loss * mean_count) & (not summary.lies_on_a_line)
+    return weights, params, Proposal(declined=~promising, distinct=distinct)
 
 
 def _annealed(key: Array, summary: Problem, stage: Stage, state: SearchState) -> PyTree:
