@@ -157,3 +157,10 @@ def test_importing_loads_no_heavy_library_and_changes_no_setting():
 def test_thresholds_by_column_name():
     model = bj.BetaMixture(3, random_state=0).fit(pd.DataFrame(X, columns=["a", "b"]))
     np.testing.assert_array_equal(model.thresholds(column="b"), model.thresholds(column=1))
+
+
+@pytest.mark.parametrize("name", [name for name in bj.__all__ if name[1:].endswith("Mixture")])
+def test_each_docstring_lists_the_parameters_and_attributes(name):
+    estimator = getattr(bj, name)
+    for word in [*estimator().get_params(), "weights_", f"{estimator._params_name}_"]:
+        assert f"\n{word} : " in estimator.__doc__

@@ -134,6 +134,8 @@ def test_a_component_that_adds_nothing_is_degenerate():
     for key in jax.random.split(KEY, 100):
         result = bj.fit(key, [0.02, 0.03, 0.05, 0.06, 0.93, 0.95, 0.97], 3)
         assert result.status == bj.Status.DEGENERATE
+    chunks = bj.Chunks([np.array([0.02, 0.03, 0.05, 0.06, 0.93, 0.95, 0.97])])
+    assert bj.fit(KEY, chunks, 3).status == bj.Status.DEGENERATE
 
 
 def test_the_statistics_are_those_of_an_e_step_at_the_result():

@@ -112,3 +112,11 @@ def test_standard_errors_cover_the_truth():
         bj.standard_errors(
             bj.Mixture(bj.Beta(), [1], np.ones((1, 1001, 2))), np.full((1, 1001), 0.5)
         )
+
+
+@pytest.mark.slow
+def test_a_traced_label_that_names_no_component_is_invalid_input():
+    x, labels = draw(TWO, 128), np.full((2, 128), -1)
+    labels[:, 0] = 1, 2
+    results = jax.vmap(lambda labels: bj.fit(KEY, x, 2, labels=labels))(labels)
+    assert results.status.tolist() == [bj.Status.CONVERGED, bj.Status.INVALID_INPUT]

@@ -41,7 +41,7 @@ class InvalidValueError(ValueError):
 class Rule(NamedTuple):
     """One way in which data can be invalid."""
 
-    broken: AnyArray  # The rows, (N,), or the values at fault.
+    broken: AnyArray  # The values at fault, or the rows, (N,), whose sum is.
     complaint: str | Callable[[], str]  # It follows "… holds 3.5, " or "… sums to 3.5, ".
     values: AnyArray = None  # The array that the message quotes, if a row has several.
 

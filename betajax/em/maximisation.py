@@ -45,7 +45,7 @@ def m_step(
 ) -> Mixture:
     """Return the mixture that maximises `expected_log_likelihood`.
 
-    The weights are nⱼ/n, and the shapes come from Newton's method, started at those of `mixture`.
+    The weights are nⱼ/n. The family finds the other parameters, starting from those of `mixture`.
 
     Parameters
     ----------

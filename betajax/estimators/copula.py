@@ -8,18 +8,12 @@ from betajax.mixture import Mixture
 class CopulaBetaMixture(MixtureEstimator):
     """A mixture of Beta columns that may have any correlation within a component.
 
-    Parameters
-    ----------
-    {parameters}
-    {recording}
-
     Attributes
     ----------
     shapes_ : ndarray, shape (K, d, 2)
         The pair (a, b) of each component and column.
     correlations_ : ndarray, shape (K, d, d)
         The correlation matrices of the columns' normal scores.
-    {attributes}
     """
 
     family = CopulaBeta()

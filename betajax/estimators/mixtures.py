@@ -17,16 +17,10 @@ from betajax.families import (
 class BetaMixture(MixtureEstimator):
     """A mixture of independent Beta columns, for values in [0, 1] or within `bounds`.
 
-    Parameters
-    ----------
-    {parameters}
-    {recording}
-
     Attributes
     ----------
     shapes_ : ndarray, shape (K, d, 2)
         The pair (a, b) of each component and column.
-    {attributes}
 
     Examples
     --------
@@ -43,16 +37,10 @@ class BetaMixture(MixtureEstimator):
 class MultivariateBetaMixture(MixtureEstimator):
     """A mixture of Olkin–Liu multivariate Beta distributions, whose columns rise together.
 
-    Parameters
-    ----------
-    {parameters}
-    {recording}
-
     Attributes
     ----------
     shapes_ : ndarray, shape (K, d + 1)
         The shape of each column, and last the one that they share.
-    {attributes}
     """
 
     family = MultivariateBeta()
@@ -61,16 +49,10 @@ class MultivariateBetaMixture(MixtureEstimator):
 class DirichletMixture(MixtureEstimator):
     """A mixture of Dirichlet distributions, for rows that sum to 1.
 
-    Parameters
-    ----------
-    {parameters}
-    {recording}
-
     Attributes
     ----------
     shapes_ : ndarray, shape (K, d)
         The Dirichlet shapes.
-    {attributes}
     """
 
     family = Dirichlet()
@@ -79,16 +61,10 @@ class DirichletMixture(MixtureEstimator):
 class DirichletMultinomialMixture(MixtureEstimator):
     """A mixture of Dirichlet-multinomial distributions, for a dense or sparse table of counts.
 
-    Parameters
-    ----------
-    {parameters}
-    {no recording}
-
     Attributes
     ----------
     shapes_ : ndarray, shape (K, d)
         The Dirichlet shapes.
-    {attributes}
     """
 
     family = DirichletMultinomial()
@@ -102,16 +78,10 @@ class BetaBinomialMixture(PairsEstimator):
     ``trials=``, it holds only the successes, (N, d). The trials are then one number, one per row,
     or one per row and column, and every method that takes `X` needs them.
 
-    Parameters
-    ----------
-    {parameters}
-    {no recording}
-
     Attributes
     ----------
     shapes_ : ndarray, shape (K, d, 2)
         The pair (a, b) of each component and column.
-    {attributes}
 
     Examples
     --------
@@ -127,16 +97,10 @@ class BetaBinomialMixture(PairsEstimator):
 class BinomialMixture(PairsEstimator):
     """A mixture of independent binomial columns. It takes `X` as `BetaBinomialMixture` does.
 
-    Parameters
-    ----------
-    {parameters}
-    {no recording}
-
     Attributes
     ----------
     probabilities_ : ndarray, shape (K, d)
         The probabilities of success. `shape_prior` adds its shape to the successes and failures.
-    {attributes}
     """
 
     family = Binomial()

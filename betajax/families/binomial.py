@@ -73,7 +73,7 @@ class Binomial(Family):
         return _clip(jax.nn.sigmoid(coordinates))
 
     def free_coordinates(self, params: Array, cells: Cells, sums: PyTree = None) -> Array:
-        """Hold the probabilities that are 0 or 1, as far as a fit can tell."""
+        """Tell which probabilities are neither 0 nor 1, as far as a fit can tell."""
         return jnp.abs(self.to_coordinates(params)) < -0.9 * math.log(np.finfo(params.dtype).eps)
 
     def natural(self, params: Array, cells: Cells) -> Array:
@@ -114,7 +114,7 @@ class Binomial(Family):
         return 0.0
 
     def latent(self, params: Array) -> tuple[Family, Array]:
-        """Return those points."""
+        """Return `Beta` components that are points at the probabilities."""
         return Beta(), self.marginal_shapes(params)
 
     def sample(self, key: Array, params: Array, total_count: Array | None) -> Array:

@@ -1,5 +1,7 @@
 """Components that are empty, collapsed, copies of another, or no better than their merger."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,7 @@ from betajax.fitting.stopping import StopReason
 from betajax.mixture import Mixture
 from betajax.mixture.scorer import Block, Scorer
 from betajax.runtime.arrays import dot, normalise, take
-from betajax.runtime.tracing import only_if
+from betajax.runtime.tracing import AnyArray, only_if, to_host
 
 
 def mark_unsound(problem: Problem, state: EMState) -> EMState:
@@ -39,45 +41,65 @@ def _distances(vectors: Array) -> Array:
     return jnp.abs(projected[:, None] - projected[None]).max(axis=-1)
 
 
-def mark_redundant(problem: Problem, state: EMState) -> EMState:
-    """Mark as unsound a component of a converged run that can be merged at no loss."""
-    pair, suspect = _nearest_pair(problem, state)
-    unsound = only_if(suspect, lambda: _redundant(problem, state.iterate, pair), state.unsound)
-    return state._replace(unsound=unsound)
+def mark_redundant(
+    problem: Problem, state: EMState, loss: Callable[[Mixture, Mixture], AnyArray]
+) -> EMState:
+    """Mark as unsound a component of a converged run that can be merged at no real loss.
+
+    `loss` returns the log-likelihood of its first mixture less that of its second.
+    """
+    # Labels and fixed parameters tell components apart even if their densities are the same.
+    told_apart = problem.blocks.log_priors is not None or problem.constraints.fixed is not None
+    if told_apart or len(state.unsound) == 1:
+        return state
+    pair, smaller, least_gain, suspect = _nearest_pair(problem, state)
+
+    def verdict() -> AnyArray:
+        lost = loss(state.iterate.mixture, _merged(problem, state.iterate, pair))
+        return to_host(smaller) & (to_host(lost) < to_host(least_gain))
+
+    return state._replace(unsound=only_if(suspect, verdict, state.unsound))
 
 
 @jax.jit
-def _nearest_pair(problem: Problem, state: EMState) -> tuple[Array, Array]:
-    """Return the two components with the nearest means, and whether a merger is worth a pass."""
-    iterate, active = state.iterate, problem.active
+def _nearest_pair(problem: Problem, state: EMState) -> tuple[Array, Array, Array, Array]:
+    """Return the two components with the nearest means, and a mask of the smaller one.
+
+    Also return what they must gain over their merger, and whether that is worth a pass to check.
+    """
+    iterate, active, counts = state.iterate, problem.active, state.iterate.statistics.counts
     means = jnp.clip(problem.family.sort_keys(iterate.mixture.params), 1e-30, 1 - 1e-7)
     distances = _distances(jnp.log(means / (1 - means))) / means.shape[1] ** 0.5
     distances = jnp.where(jnp.tril(active[:, None] & active[None], -1), distances, jnp.inf)
-    # What a pair gains over its merger grows like N times the fourth power of their distance.
-    near = distances.min() ** 4 * iterate.statistics.counts.sum() < 1
     pair = jnp.stack(jnp.divmod(distances.argmin(), len(distances)))
-    tiny = iterate.statistics.counts[pair].min() < EM.tiny_count
-    return pair, (near | tiny) & state.stop.is_due_to(StopReason.CONVERGED) & ~state.unsound.any()
+    # What a pair gains over its merger grows like N times the fourth power of their distance.
+    near = distances.min() ** 4 * counts.sum() < 1
+    # A component of a row or two gains about a nat per parameter by fitting noise.
+    tiny = counts[pair].min() < EM.tiny_count
+    least_gain = jnp.where(tiny, iterate.coordinates.size / len(counts), EM.redundant_gain)
+    suspect = (near | tiny) & state.stop.is_due_to(StopReason.CONVERGED) & ~state.unsound.any()
+    smaller = jnp.arange(len(counts)) == pair[counts[pair].argmin()]
+    return pair, smaller, least_gain.astype(counts.dtype), suspect
 
 
 @jax.jit
-def _redundant(problem: Problem, iterate: Iterate, pair: Array) -> Array:
-    """Return a mask, (K,), that holds the first of the `pair` if merging them loses nothing."""
-    mixture = iterate.mixture
+def _merged(problem: Problem, iterate: Iterate, pair: Array) -> Mixture:
+    """Return the mixture in which both of the `pair` are one component, fitted to their rows."""
+    mixture, family = iterate.mixture, problem.family
     first, second = take(mixture.params, pair[:1]), take(mixture.params, pair[1:])
-    merger = interpolate(problem.family, first, second, normalise(mixture.weights[pair])[1])
+    between = interpolate(family, first, second, normalise(mixture.weights[pair])[1])
     sums = jax.tree.map(lambda leaf: leaf[pair].sum(axis=0)[None], iterate.statistics.sums)
-    merger = problem.family.maximise(merger, sums, mixture.cells, problem.constraints.prior)
+    merger = family.maximise(between, sums, mixture.cells, problem.constraints.prior)
     params = jax.tree.map(lambda leaf, one: leaf.at[pair].set(one), mixture.params, merger)
+    return problem.mixture(mixture.weights, params)
+
+
+@jax.jit
+def likelihood_loss(problem: Problem, first: Mixture, second: Mixture) -> Array:
+    """Return the difference in log-likelihood, row by row, so that rounding does not hide it."""
 
     def block_loss(scorers: list[Scorer], block: Block) -> Array:
-        apart, merged = (jax.nn.logsumexp(each.log_joint(block), axis=0) for each in scorers)
-        return dot(block.weights, apart - merged)
+        before, after = (jax.nn.logsumexp(each.log_joint(block), axis=0) for each in scorers)
+        return dot(block.weights, before - after)
 
-    mixtures = mixture, problem.mixture(mixture.weights, params)
-    loss = problem.add_up(block_loss, [problem.scorer(each) for each in mixtures])
-    slots = jnp.arange(mixture.n_components, dtype=pair.dtype)
-    # A component of a row or two gains about a nat per parameter by fitting noise.
-    tiny = iterate.statistics.counts[pair].min() < EM.tiny_count
-    least_gain = jnp.where(tiny, iterate.coordinates.size / len(slots), EM.redundant_gain)
-    return (slots == pair[0]) & (loss < least_gain)
+    return problem.add_up(block_loss, [problem.scorer(first), problem.scorer(second)])

@@ -77,7 +77,7 @@ def transfer(state: EMState, growth: Array) -> EMState:
         iterate=iterate._replace(objective=jnp.full_like(iterate.objective, -jnp.inf)),
         step=_stand_still(iterate.coordinates),
         secants=quasi_newton.rescale(state.secants, growth),
-        n_iter=jnp.int32(0),
+        n_iter=jnp.int32(0),  # The first pass over the new data counts as an iteration.
         stop=state.stop.reopened(),
     )
 

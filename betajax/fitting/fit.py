@@ -109,7 +109,7 @@ def fit(
     Returns
     -------
     FitResult
-        From automatic starts, the components are ordered by their means, first column first.
+        Without `init`, `labels` or `row_prior`, the components are ordered by their means.
 
     Raises
     ------

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -68,6 +69,9 @@ def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
     batch, unit, cells = read_training_rows(family.encoder, x, options)
     encoding = Encoding(cells, _find_flags(family.encoder, batch, cells, options))
     batch = batch._replace(log_priors=log_priors)
+    if is_traced(log_priors):
+        possible = jnp.isfinite(batch.log_priors.max(axis=1))
+        batch = batch._replace(valid=possible if batch.valid is None else batch.valid & possible)
     if namespace(batch) is np:
         batch, placement = _arrange(family.encoder, batch, encoding, options.devices)
     elif batch.weights is None:

@@ -48,7 +48,7 @@ class FitResult(NamedTuple):
         Its iterations on all the data. Those on a summary of large data are not counted.
     status : ()
         A `Status` value.
-    history : (≥ max_iter,)
+    history : (≥ max_iter, up to 65,536)
         The log-likelihood after each iteration, then NaN. With ties it is the bound that EM raises.
         Under ``jax_debug_nans`` the padding is −inf.
     unsound : (K,)

@@ -39,13 +39,13 @@ class SEARCH:
     # Bins, for rows on a line
     min_binned_rows = 384  # Up to this many rows are searched as they are.
     n_bins = ((0, 256), (2**14, 512), (2**17, 1024))  # Above so many rows, so many bins.
-    binned_tol_factor = 0.1  # Bins are so faithful that their maximum is often the answer.
+    faithful_tol_factor = 0.1  # On bins, or on all the rows, the maximum is often the answer.
 
     # Subsamples, for other rows
     rows_per_component = 256  # The size of the first subsample, from one block to `cheap_rows`.
     cheap_rows = 2**14
     max_second_rows = 2**16  # The limits on the second subsample: its rows,
-    max_second_cells = 2**20  # and its rows × components.
+    max_second_size = 2**20  # and its rows × components.
     whole_data_slack = 1.6  # Data up to this many times that size is used whole.
     labelled_share = 0.25  # The share of a subsample that is set aside for rows with labels.
     subsample_tol = 0.02  # Its maximum is many nats from the data's, so rough runs will do.
@@ -74,8 +74,8 @@ class SEARCH:
     progress = 0.3  # A gain of this much renews the patience,
     subsample_progress = 3.0  # or on a subsample this much, since smaller gains are noise there.
     patience_per_component = 3  # The runs in a row that may fail to make progress,
-    patience_range = (4, 24)  # within these limits. It is less above `cheap_rows`,
-    binned_patience = (2, 3)  # and on bins a multiple in this range, which grows with the rows.
+    patience_range = (4, 24)  # within these limits. That is then cut above `cheap_rows`,
+    binned_patience = (2, 3)  # and on bins multiplied by a factor that grows with the rows.
     trials_per_component = 8  # The most trials beyond `n_init` and twice the patience.
     confirmations = 3  # The scattered starts that must reach a maximum to confirm it,
     binned_confirmations = 6  # or this many on bins of large data, where a miss costs more.
@@ -83,10 +83,10 @@ class SEARCH:
     # Overparametrised data
     wide_parameters = 32  # Components have more parameters, and in all half as many as rows.
     small_penalty = 0.5  # One of n rows gains about this / (n − 1) per parameter from noise.
-    kept_shares = (0.02, 0.12)  # The range of the share of rows in a subsample restart.
+    kept_shares = (0.02, 0.12)  # A restart is fitted to a share of the rows in this range.
     clear_responsibility = 0.8  # It anneals if the largest responsibilities average less,
     annealing_steps = 150  # for this many steps,
     first_powers = (0.42, 0.58)  # at an inverse temperature that rises from this range
     last_power = 0.9  # to this value.
-    annealed_cost = 3  # The subsample restarts that one annealed start counts as.
+    annealed_cost = 3  # The plain restarts that an annealed one counts as.
     max_annealed_trials = 200

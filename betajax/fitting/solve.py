@@ -1,5 +1,7 @@
 """The order of work in a fit: a warm start or a search, then runs on all the data."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from jax import Array
 from jax.custom_batching import sequential_vmap
 
 from betajax.fitting.accelerated_em import run_em
-from betajax.fitting.degeneracy import copies, mark_redundant
+from betajax.fitting.degeneracy import copies, likelihood_loss, mark_redundant
 from betajax.fitting.em_state import EMState, initial_state, outranks
 from betajax.fitting.implicit import attach_derivatives
 from betajax.fitting.inputs import Inputs
@@ -86,9 +88,7 @@ def _finish(
         state = repeat(lambda carry: to_host(carry[1]) > 0, one_round, (state, np.int32(2)))[0]
     else:
         state = run_em(problem, state, rule, callback)
-    # Labels and fixed parameters tell components apart even if their densities are the same.
-    interchangeable = problem.blocks.log_priors is None and problem.constraints.fixed is None
-    return mark_redundant(problem, state) if interchangeable and len(state.unsound) > 1 else state
+    return mark_redundant(problem, state, functools.partial(likelihood_loss, problem))
 
 
 @jax.jit

@@ -15,7 +15,7 @@ from betajax.data.chunks import Chunks
 from betajax.data.devices import Placement
 from betajax.em.expectation import expect_rows
 from betajax.fitting.accelerated_em import candidate, update
-from betajax.fitting.degeneracy import mark_unsound
+from betajax.fitting.degeneracy import mark_redundant, mark_unsound
 from betajax.fitting.em_state import transfer
 from betajax.fitting.inputs import Inputs, as_resolution, validate
 from betajax.fitting.options import FitOptions
@@ -75,7 +75,13 @@ def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOption
         state = _update(problem, inputs.rule, state, stats)
         if options.callback is not None:
             options.callback(1, float(problem.log_likelihood(state.iterate.statistics)))
-    result = finalise(inputs, _mark_unsound(problem, state), sort, problem.offset)
+
+    def loss(*mixtures: Mixture) -> np.ndarray:
+        before, after = (add_up(expect_rows, each, flags).log_likelihood for each in mixtures)
+        return before - after
+
+    state = mark_redundant(problem, _mark_unsound(problem, state), loss)
+    result = finalise(inputs, state, sort, problem.offset)
     if not flags.ties:
         return result
     exact = inputs.unit * add_up(sum_log_probs, result.mixture, flags.untied)

@@ -51,11 +51,13 @@ class Survey(NamedTuple):
 
     def find_cells(self, encoder: Encoder, cells: Cells, resolution: Any) -> Cells:
         """Return the cells: steps from the sample, and edges from the true extremes."""
-        unit = check_rows(encoder, self.rows, None, cells).x
-        repeats = self.weights if self.frequencies else np.ones(len(unit))
-        step = encoder.find_cells(unit, repeats.astype(unit.dtype), cells, resolution).step
+        scaled = check_rows(encoder, self.rows, None, cells).x
+        repeats = self.weights if self.frequencies else np.ones(len(scaled))
+        step = encoder.find_cells(scaled, repeats.astype(scaled.dtype), cells, resolution).step
         # An extreme that is in the sample too must not look like a repeated one.
-        inner = np.where((unit == self.extremes[0]) | (unit == self.extremes[3]), np.nan, unit)
+        inner = np.where(
+            (scaled == self.extremes[0]) | (scaled == self.extremes[3]), np.nan, scaled
+        )
         # Nor must a column look nearly empty because the sample missed its values.
         missed = (self.n_values > FEW_VALUES) & ((inner == inner).sum(axis=0) < FEW_VALUES)
         middle = np.where(missed, np.fmax(self.extremes[0], self.extremes[2]), np.nan)

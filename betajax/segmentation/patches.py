@@ -163,7 +163,7 @@ def _contrast(lightness: np.ndarray) -> np.ndarray:
     spread = 2 * _neighbourhoods(lightness).std(axis=-1)
     # An edge has a calm patch beside it, and a texture has none. Uncapped, edges become a segment.
     contrast = np.minimum(spread, _CONTRAST_CAP * _neighbourhoods(spread).min(axis=-1))
-    # Even noise, or none, is no texture, and a fit would divide the image by its probability
+    # Even noise, or none, is no texture, and a fit would divide the image by its chance
     # variation.
     calm, busy = np.quantile(contrast, [0.1, 0.9])
     return contrast if busy > _EVEN_RATIO * calm + FEATURE_STEP else np.zeros_like(contrast)

@@ -1,5 +1,7 @@
 """`segment`: EM on an image's patches, with each patch's neighbours as its prior."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from jax import Array
@@ -98,18 +100,10 @@ def _label_patches(
     x, weights = as_rows(features), as_rows(np.ones(n), 0)[:, 0]
     start = as_rows(smooth(features, radius=radius / 2)) if strength else x
     cells = find_cells(x, family=family, sample_weight=weights, resolution=FEATURE_STEP)
-    # A row prior also turns off split-and-merge moves, whose likelier fits make worse segments.
+    options: dict[str, Any] = {"sample_weight": weights, "cells": cells, "tol": _TOL_PER_PATCH * n}
+    mixture = fit(key, start, n_segments, family=family, **options).mixture
+    # An even prior lets this call share its compiled program with those below.
     prior = np.ones((len(x), n_segments))
-    mixture = fit(
-        key,
-        start,
-        n_segments,
-        family=family,
-        sample_weight=weights,
-        row_prior=prior,
-        cells=cells,
-        tol=_TOL_PER_PATCH * n,
-    ).mixture
     probabilities = as_grid(responsibilities(mixture, start, row_prior=prior))
     for _ in range(n_sweeps if strength else 0):
         prior = as_rows(

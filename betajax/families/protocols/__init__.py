@@ -1,7 +1,8 @@
 """What the rest of the package asks of a family.
 
-A family needs an `Encoder`, which reads its rows, and the abstract methods of `Family`. The other
-protocols are optional: `SearchHints`, `Costs`, `Moments` and the step rules have defaults.
+A family needs an `Encoder`, which reads its rows, and the methods that `Family` lists. The rest is
+optional: `SearchHints`, `Costs` and the step rule have defaults, and of `Moments` only the means
+are needed.
 """
 
 from betajax.families.protocols.costs import Charges, Costs, Prior

@@ -23,7 +23,7 @@ class SearchHints(NamedTuple):
     cost: float = 1
     """The work for one feature and component, in multiplications. Costly families search less."""
     annealing_effort: int = 0
-    """The fruitless annealed starts after which the search of a very wide table ends."""
+    """The fruitless restarts after which the search of a very wide table ends. 0 is none."""
 
 
 class Family(Static, Parametrisation, Moments):

@@ -16,24 +16,21 @@ from betajax.fitting.settings import SEARCH
 from betajax.mixture import Mixture
 from betajax.mixture.scorer import posterior
 from betajax.runtime.arrays import choose, dot, normalise
-from betajax.runtime.tracing import PyTree
+from betajax.runtime.tracing import AnyArray, PyTree
 
 
-def is_overparametrised(summary: Problem, state: EMState) -> bool:
+def is_overparametrised(summary: Problem, state: EMState, n_components: AnyArray) -> AnyArray:
     """Tell whether components have many parameters, and in all half as many as there are rows."""
-    k, n_parameters = len(state.unsound), state.iterate.coordinates.size
-    long = n_parameters // k > SEARCH.wide_parameters
-    return k > 1 and long and 2 * n_parameters > summary.blocks.weights.size
+    each = state.iterate.coordinates.size // len(state.unsound)
+    crowded = 2 * each * n_components > summary.blocks.weights.size
+    return (each > SEARCH.wide_parameters) & (n_components > 1) & crowded
 
 
-def small_cluster_penalty(summary: Problem, state: EMState) -> Array | int:
+def small_cluster_penalty(summary: Problem, state: EMState) -> Array:
     """Return what small components gain by fitting noise, which there beats real clusters."""
-    if not is_overparametrised(summary, state):
-        return 0
-    counts = state.iterate.statistics.counts
-    per_parameter = jnp.where(
-        summary.active, SEARCH.small_penalty / jnp.maximum(counts - 1, 0.25), 0
-    )
+    counts, active = state.iterate.statistics.counts, summary.active
+    applies = active & is_overparametrised(summary, state, active.sum())
+    per_parameter = jnp.where(applies, SEARCH.small_penalty / jnp.maximum(counts - 1, 0.25), 0)
     return state.iterate.coordinates.size // len(counts) * per_parameter.sum()
 
 

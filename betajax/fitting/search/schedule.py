@@ -1,7 +1,7 @@
 """Which kind of trial comes next, and when the search ends.
 
-After the first fresh starts, swaps and fresh starts take turns. A swap that does not look promising
-is declined without a run of EM, and that is evidence that the best run is the best maximum. If the
+After the first fresh starts come swaps, with a fresh start after each one that fails. A swap that
+does not look promising is declined without a run of EM, which is evidence for the best run. If the
 components are distinct, a second declined swap ends the search. If they overlap, scattered starts
 must reach the same maximum a few times. The search also ends when its patience runs out.
 """
@@ -23,7 +23,7 @@ class Trial(enum.IntEnum):
 
     FRESH = 0
     SWAP = 1
-    ANNEALED = 2
+    ANNEALED = 2  # A restart from a few rows, which is annealed if they show too little.
     CONTINUED = 3  # An earlier run goes on, without the limits of a trial.
     NONE = 4
 
@@ -103,7 +103,7 @@ def count_trial(tally: Tally, trial: Array, proposal: Proposal, outcome: Outcome
     fresh, swap, annealed = (
         trial == int(kind) for kind in (Trial.FRESH, Trial.SWAP, Trial.ANNEALED)
     )
-    new_maximum = outcome.better & ~outcome.same_maximum
+    new_maximum = outcome.better & ~outcome.same_maximum & ~annealed
     scattered = fresh & is_scattered(tally)
 
     def count(counter: Array, event: Array, reset: AnyArray = np.False_) -> Array:
@@ -124,7 +124,7 @@ def count_trial(tally: Tally, trial: Array, proposal: Proposal, outcome: Outcome
         declined=count(
             tally.declined,
             proposal.declined,
-            reset=(new_maximum & ~annealed) | (swap & ~proposal.declined),
+            reset=new_maximum | (swap & ~proposal.declined),
         ),
         distinct=jnp.where(swap, proposal.distinct, tally.distinct),
         swap_failed=swap & ~outcome.better,

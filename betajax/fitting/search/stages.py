@@ -12,11 +12,12 @@ from betajax.fitting.em_state import EMState, initial_state, transfer
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.options import Callback
 from betajax.fitting.problem import Problem
+from betajax.fitting.search.annealing import is_overparametrised
 from betajax.fitting.search.embedding import embed
 from betajax.fitting.search.relabelling import match_labels
 from betajax.fitting.search.schedule import Budget, Proposal, Tally, Trial
 from betajax.fitting.search.summary import subsample_sizes, summarise
-from betajax.fitting.search.trials import SearchState, Stage, anneals, continuing, run_trials
+from betajax.fitting.search.trials import SearchState, Stage, continuing, run_trials
 from betajax.fitting.settings import SEARCH
 from betajax.fitting.stopping import StopState
 from betajax.runtime.tracing import AnyArray, only_if
@@ -54,7 +55,7 @@ def _set_up(
     if summary is not None:
         rough = jnp.maximum(rule.tol, SEARCH.subsample_tol)
         rule = rule._replace(
-            tol=jnp.where(thinning > 1, rough, SEARCH.binned_tol_factor * rule.tol)
+            tol=jnp.where(thinning > 1, rough, SEARCH.faithful_tol_factor * rule.tol)
         )
 
     blank = _blank_run(searched, inputs.blank_history)
@@ -87,9 +88,11 @@ def _budget(
     else:
         scale = min(SEARCH.cheap_rows / summary.blocks.weights.size, 1) ** 0.5
     patience = jnp.minimum(SEARCH.patience_per_component * k, most).astype(jnp.float32) * scale
-    annealing_effort = anneals(summary, run)
+    annealing_effort = summary.family.hints.annealing_effort * is_overparametrised(
+        summary, run, k
+    ).astype(jnp.int32)
     # Where annealing is used, it finds what swaps and fresh starts cannot.
-    patience = jnp.maximum(patience * float(not annealing_effort), least)
+    patience = jnp.where(annealing_effort > 0, least, jnp.maximum(patience, least))
     patience = jnp.where(inputs.thorough, jnp.int32(patience), 1)
     n_init, many_rows = jnp.where(k > 1, inputs.n_init, 1), binned and n_rows > SINGLE_BLOCK
     allowance = n_init + SEARCH.trials_per_component * k
@@ -101,7 +104,7 @@ def _budget(
         ),
         confirmations=jnp.int32(SEARCH.binned_confirmations if many_rows else SEARCH.confirmations),
         max_trials=allowance + 2 * patience,
-        annealing_effort=jnp.int32(annealing_effort),
+        annealing_effort=annealing_effort,
         max_annealed_trials=allowance + SEARCH.max_annealed_trials,
     )
 

@@ -27,7 +27,7 @@ def subsample_sizes(problem: Problem, batch: Batch) -> list[int | None]:
         return [None]
     wanted = min(SEARCH.rows_per_component * n_slots, SEARCH.cheap_rows)
     first = min(n, max(SINGLE_BLOCK, wanted))
-    most = min(SEARCH.max_second_rows, SEARCH.max_second_cells / n_slots)
+    most = min(SEARCH.max_second_rows, SEARCH.max_second_size / n_slots)
     second = int(most / problem.family.hints.cost**0.5)
     second = n if n <= SEARCH.whole_data_slack * second else second
     return [first, second] if second > first and n_slots > 1 else [first]

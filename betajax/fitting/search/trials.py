@@ -103,19 +103,17 @@ def _advance_search(
 
 def _begin_trial(summary: Problem, stage: Stage, state: SearchState) -> SearchState:
     """Propose a start of the kind that is due, with its components in the order of any labels."""
-    proposers = [_fresh]
-    if len(summary.active) > 1:
-        proposers += [_swap, _annealed] if anneals(summary, state.best) else [_swap]
+    # Only the kinds that can come up are compiled.
+    k = len(summary.active)
+    may_anneal = summary.family.hints.annealing_effort and is_overparametrised(
+        summary, state.best, k
+    )
+    proposers = [_fresh, _swap, _annealed][: 3 if may_anneal else min(k, 2)]
     key = jax.random.fold_in(stage.key, state.tally.n_trials)
     weights, params, proposal = jax.lax.switch(state.trial, proposers, key, summary, stage, state)
     run = initial_state(summary, *match_labels(summary, weights, params), state.best.history)
     run = run._replace(stop=run.stop._replace(stopped=proposal.declined))
     return state._replace(current=run, proposal=proposal)
-
-
-def anneals(summary: Problem, state: EMState) -> int:
-    """Return the effort that annealing gets: what the family asks, on overparametrised data."""
-    return summary.family.hints.annealing_effort * is_overparametrised(summary, state)
 
 
 def _fresh(key: Array, summary: Problem, stage: Stage, state: SearchState) -> PyTree:
