@@ -73,11 +73,11 @@ class SEARCH:
     same_maximum = 0.09  # Two runs whose objectives differ by less have found the same maximum.
     progress = 0.3  # A gain of this much renews the patience,
     subsample_progress = 3.0  # or on a subsample this much, since smaller gains are noise there.
-    patience_per_component = 3  # The runs in a row that may fail to make progress,
-    patience_range = (4, 24)  # within these limits. That is then cut above `cheap_rows`,
-    binned_patience = (2, 3)  # and on bins multiplied by a factor that grows with the rows.
+    patience_per_component = 4  # The runs in a row that may fail to make progress,
+    patience_range = (4, 32)  # within these limits. That is then cut above `cheap_rows`,
+    binned_patience = (1.5, 2.25)  # and on bins multiplied by a factor that grows with the rows.
     trials_per_component = 8  # The most trials beyond `n_init` and twice the patience.
-    confirmations = 3  # The scattered starts that must reach a maximum to confirm it,
+    confirmations = 4  # The scattered starts that must reach a maximum to confirm it,
     binned_confirmations = 6  # or this many on bins of large data, where a miss costs more.
 
     # Overparametrised data
