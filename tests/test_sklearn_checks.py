@@ -82,6 +82,9 @@ def test_scikit_learns_checks(estimator, check):
     if isinstance(estimator, Copula | Pairs) and "weight_equivalence" in check.func.__name__:
         # It asks for seven equal digits on 15 × 30 noise, where two components have many maxima.
         estimator = type(estimator)(tol=1e-14)
+    if isinstance(estimator, Counts) and "weight_equivalence" in check.func.__name__:
+        # It shuffles the rows, so both fits must find the better of two maxima 0.6 nats apart.
+        estimator = Counts(2, n_init=100)
     check(estimator)
 
 

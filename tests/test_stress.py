@@ -13,6 +13,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import betajax as bj
+from betajax.families.counts import CountFamily
 from tests.helpers import is_finite
 
 FAMILIES = [
@@ -81,7 +82,7 @@ def assert_degenerate_only_if_it_shows(result, x, weights):
         for v in (means, np.log(margins))
     )
     # Counts without overdispersion are no collapse.
-    narrowest = 0 if family.counts_trials else margins.min(axis=-1).max(initial=0)
+    narrowest = 0 if isinstance(family, CountFamily) else margins.min(axis=-1).max(initial=0)
     limit = 5e5 if x.dtype == np.float32 else 2.5e10
     if result.status != bj.Status.DEGENERATE:
         assert fewest_rows > 0.02

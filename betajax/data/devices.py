@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from betajax.runtime.tracing import PyTree, is_spread, is_traced, to_host
+from betajax.runtime.tracing import PyTree, is_spread, is_traced
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ class Placement:
 
     def local(self, tree: T) -> T:
         """Copy something small that every device has to one device of this process."""
-        return tree if self.mesh is None or is_traced(tree) else jax.device_put(to_host(tree))
+        return tree if self.mesh is None or is_traced(tree) else jax.tree.map(_local_copy, tree)
 
     def map(self, function: Callable[[PyTree, PyTree], T], shared: PyTree, rows: PyTree) -> T:
         """Apply `function` to each device's `rows`, and join the results along their first axis."""
@@ -76,3 +77,10 @@ class Placement:
             function, mesh=self.mesh, in_specs=specs, out_specs=out, check_vma=False
         )
         return mapped(shared, rows)
+
+
+def _local_copy(leaf: Array) -> Array:
+    if not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return jax.device_put(np.asarray(leaf))
+    bits = _local_copy(jax.random.key_data(leaf))
+    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))

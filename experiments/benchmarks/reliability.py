@@ -16,7 +16,7 @@ from experiments import report
 from experiments.applications import credit, general, medical, tables
 from experiments.benchmarks.problems import Design, random_problem
 
-SEEDS = range(5000, 5100)
+SEEDS = range(10_000, 10_100)
 """None of these was used to tune the search."""
 N_KEYS = 20
 

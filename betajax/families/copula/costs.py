@@ -5,8 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from betajax.families.core.continuous import ContinuousCosts
-from betajax.families.core.costs import Curvature
+from betajax.families.core.costs import ContinuousCosts, Curvature
 from betajax.families.protocols import Charges, Prior
 from betajax.runtime.tracing import PyTree
 

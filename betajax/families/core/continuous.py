@@ -12,26 +12,17 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
-from betajax.cells.geometry import classify, half_widths
 from betajax.families.core.continuous_encoder import ContinuousEncoder
-from betajax.families.core.costs import Curvature, GroupCosts
+from betajax.families.core.costs import ContinuousCosts
 from betajax.families.core.groups import GroupedFamily
 from betajax.families.core.layouts import fitted_groups
-from betajax.families.core.shapes import (
-    Information,
-    borrow_moments,
-    information,
-    is_collapsed,
-    match_moments,
-    solve_shapes,
-)
+from betajax.families.core.shapes import borrow_moments, is_collapsed, match_moments, solve_shapes
 from betajax.families.protocols import Costs, Prior
 from betajax.runtime.arrays import dot, where_leading
 from betajax.special import betaln, log_betainc
 from betajax.special.gamma import log_normaliser
 
 _log_normaliser = jax.jit(log_normaliser)  # An EM step needs it three times, and traces it once.
-_NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(8)
 
 
 class Natural(NamedTuple):
@@ -81,9 +72,8 @@ class ContinuousFamily(GroupedFamily):
         """Return the weighted sums of the features, (K, F), and of the rows, (K,)."""
         # For one column and a few components, XLA's matrix product is mostly overhead.
         if len(features) == 2 and 1 < len(responsibilities) <= 4 and features.dtype == jnp.float64:
-            return (responsibilities[:, None] * features[None]).sum(axis=-1), responsibilities.sum(
-                axis=1
-            )
+            sums = (responsibilities[:, None] * features[None]).sum(axis=-1)
+            return sums, responsibilities.sum(axis=1)
         return super().pull_back(coefficients, features, responsibilities)
 
     def maximise(self, params: Array, sums: Natural, cells: Cells, prior: Prior) -> Array:
@@ -142,49 +132,3 @@ class ContinuousFamily(GroupedFamily):
     def costs(self, params: Array, encoding: Encoding) -> Costs:
         """Charge by the expected Fisher information."""
         return ContinuousCosts(self, params, encoding)
-
-
-class ContinuousCosts(GroupCosts):
-    """The costs of a `ContinuousFamily`."""
-
-    def cell_correction(self, x: Array) -> Array:
-        """Integrate each column's marginal density over its cells by Gauss–Legendre quadrature.
-
-        That is exact for independent columns, and close for others. A fitted component is never
-        much narrower than a cell, so eight nodes are ample.
-        """
-        encoding = self.encoding
-        inside = classify(x.T, encoding)[2] & self.family.encoder.free_to_vary(x.T)
-        columns = jnp.where(inside, x.T, self.family.encoder.padding)
-        halves = jnp.where(inside, half_widths(columns, encoding.cells.step), 0)
-        nodes, node_weights = (
-            v.astype(x.dtype)[None, :, None] for v in (_NODES, _NODE_WEIGHTS / 2)
-        )
-
-        def add_column(total: Array, column: tuple[Array, Array, Array]) -> tuple[Array, None]:
-            values, half, shapes = column
-            a, b = shapes.T[..., None, None] - 1
-            moves = nodes * half
-            ratios = a * jnp.log1p(moves / values) + b * jnp.log1p(-moves / (1 - values))
-            return total + jax.nn.logsumexp(ratios + jnp.log(node_weights), axis=1), None
-
-        zeros = jnp.zeros((len(self.params), len(x)), x.dtype)
-        margins = self.family.marginal_shapes(self.params).swapaxes(0, 1)
-        by_column = columns[:, None, None], halves[:, None, None], margins
-        return jax.lax.scan(add_column, zeros, by_column)[0]
-
-    def curvature(self, features: Array, responsibilities: Array) -> Curvature:
-        """Count the rows behind each group. A column of zeros and ones shows only its mean."""
-        parts, edges, observed = self.family.encoder.split(features, self.encoding)
-        observed = jnp.ones_like(parts[:, 0]) if observed is None else observed
-        inner = observed
-        if edges is not None and self.family.layout.paired:
-            inner = observed - edges.reshape(parts.shape).sum(axis=1)
-        return Curvature(dot(responsibilities, observed.T), dot(responsibilities, inner.T))
-
-    def information(self, shapes: Array, curvature: Curvature, ridge: Array) -> Information:
-        """Return the Fisher information of the observed rows."""
-        n = curvature.observed
-        scaled = jnp.pad(ridge * shapes**2 / n[..., None], ((0, 0), (0, 0), (0, 1)))
-        variances, total_variance, slack = information(shapes, scaled)
-        return Information(variances / n[..., None], total_variance / n, slack / n)
