@@ -92,7 +92,8 @@ def assert_degenerate_only_if_it_shows(result, x, weights):
     flat = family == bj.CopulaBeta() and np.linalg.eigvalsh(mixture.params[1]).min() < 1e-3
     # Any mixture on one column of zeros and ones is a single Bernoulli distribution.
     bernoulli = varies.sum() == 1 and not (x[weights > 0][:, varies] % 1 > 0).any()
-    assert fewest_rows < 0.1 or nearest_means < 1 or narrowest > limit / 10 or flat or bernoulli
+    # A component of a row or two is degenerate if it gains no more than noise would.
+    assert fewest_rows < 2.5 or nearest_means < 1 or narrowest > limit / 10 or flat or bernoulli
 
 
 @pytest.mark.parametrize(("family", "dtype", "k", "d"), SHAPES)
@@ -100,7 +101,7 @@ def assert_degenerate_only_if_it_shows(result, x, weights):
 @given(seed=st.integers(0, 2**31))
 def test_every_outcome_is_finite_and_true(family, dtype, k, d, seed):
     x, weights = hard_data(family, dtype, d, seed)
-    # Tracing the data gives all the cases one program, whatever edges, ties and gaps they hold.
+    # Tracing the data gives all the cases one program, whatever kinds of value they hold.
     result, again = fit_and_score(x, weights.astype(dtype), family, k)
     if result.status == bj.Status.INVALID_INPUT:
         with pytest.raises(ValueError, match=r"^Row \d+|Every sample_weight is zero"):

@@ -124,11 +124,7 @@ def fit(
     >>> bool(result.status == bj.Status.CONVERGED)
     True
     """
-    return fit_with(key, x, n_components, FitOptions.among(locals()))
-
-
-def fit_with(key: Array, x: Any, n_components: int, options: FitOptions) -> FitResult:
-    """Do what `fit` does, with its options as one value."""
+    options = FitOptions.among(locals())
     check_key(key)
     n_components = check_count("n_components", n_components, 1)
     if chunks := as_chunks(x, options.sample_weight):

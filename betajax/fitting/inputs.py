@@ -129,9 +129,8 @@ def _find_cells(encoder: Encoder, *arguments: AnyArray) -> Cells:
 
 def _find_flags(encoder: Encoder, batch: Batch, cells: Cells, options: FitOptions) -> DataFlags:
     if options.clean:
-        flags = DataFlags(
-            ties=options.resolution is not None and certainly(np.any, options.resolution)
-        )
+        rounded = options.resolution is not None and certainly(np.any, options.resolution)
+        flags = DataFlags(ties=rounded)
     else:
         flags = encoder.find_flags(batch.x, cells)
     return flags if options.cells is None else cells.for_new_rows(flags)

@@ -54,9 +54,8 @@ def _set_up(
     searched = problem if summary is None else summary
     if summary is not None:
         rough = jnp.maximum(rule.tol, SEARCH.subsample_tol)
-        rule = rule._replace(
-            tol=jnp.where(thinning > 1, rough, SEARCH.faithful_tol_factor * rule.tol)
-        )
+        fine = SEARCH.faithful_tol_factor * rule.tol
+        rule = rule._replace(tol=jnp.where(thinning > 1, rough, fine))
 
     blank = _blank_run(searched, inputs.blank_history)
     budget = _budget(inputs, searched, blank, thinning, binned=summary is not None and size is None)
@@ -95,13 +94,12 @@ def _budget(
     patience = jnp.where(annealing_effort > 0, least, jnp.maximum(patience, least))
     patience = jnp.where(inputs.thorough, jnp.int32(patience), 1)
     n_init, many_rows = jnp.where(k > 1, inputs.n_init, 1), binned and n_rows > SINGLE_BLOCK
+    progress = jnp.where(thinning > 1, SEARCH.subsample_progress, SEARCH.progress)
     allowance = n_init + SEARCH.trials_per_component * k
     return Budget(
         n_init=n_init,
         patience=patience,
-        progress=jnp.where(thinning > 1, SEARCH.subsample_progress, SEARCH.progress).astype(
-            thinning.dtype
-        ),
+        progress=progress.astype(thinning.dtype),
         confirmations=jnp.int32(SEARCH.binned_confirmations if many_rows else SEARCH.confirmations),
         max_trials=allowance + 2 * patience,
         annealing_effort=annealing_effort,

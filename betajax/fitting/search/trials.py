@@ -89,9 +89,8 @@ def _advance_search(
         state = jax.lax.cond(state.current.stop.stopped, begin, lambda state: state, state)
         left = max_passes - (state.n_passes - first)
         run = advance(summary, _rule_for_trial(stage, state), state.current, left)
-        state = state._replace(
-            current=run, n_passes=state.n_passes + run.n_iter - state.current.n_iter
-        )
+        made = run.n_iter - state.current.n_iter
+        state = state._replace(current=run, n_passes=state.n_passes + made)
         end = functools.partial(_end_trial, summary, stage)
         return jax.lax.cond(run.stop.stopped, end, lambda state: state, state)
 
@@ -139,12 +138,8 @@ def _annealed(key: Array, summary: Problem, stage: Stage, state: SearchState) ->
 def _rule_for_trial(stage: Stage, state: SearchState) -> StoppingRule:
     """Limit a trial's iterations, and let it be abandoned if it cannot beat a sound best run."""
     rule, best = stage.rule, state.best
-    limited = rule._replace(
-        max_iter=jnp.minimum(rule.max_iter, SEARCH.trial_iterations),
-        target=jnp.where(
-            best.unsound.any(), -jnp.inf, best.iterate.objective + SEARCH.same_maximum
-        ),
-    )
+    target = jnp.where(best.unsound.any(), -jnp.inf, best.iterate.objective + SEARCH.same_maximum)
+    limited = rule._replace(max_iter=rule.max_iter.clip(max=SEARCH.trial_iterations), target=target)
     return choose(state.trial == int(Trial.CONTINUED), rule, limited)
 
 
