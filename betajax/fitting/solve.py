@@ -113,10 +113,8 @@ def _warm_start(problem: Problem, init: Mixture, history: Array) -> EMState:
 @jax.jit
 def _in_doubt(problem: Problem, init: Mixture, warm: EMState) -> Array:
     """Tell whether a warm start began or ended so badly that a fresh search is worth its time."""
-    mixture = warm.iterate.mixture
-    saddle = copies(problem, mixture, EM.saddle_distance) & warm.stop.is_due_to(
-        StopReason.CONVERGED
-    )
+    mixture, converged = warm.iterate.mixture, warm.stop.is_due_to(StopReason.CONVERGED)
+    saddle = converged & copies(problem, mixture, EM.saddle_distance)
     faulty = (warm.unsound | saddle | init.family.collapsed(init.params, init.cells)).any()
     if problem.blocks.log_priors is None:
         return faulty

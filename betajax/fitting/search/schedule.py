@@ -74,20 +74,18 @@ class Outcome(NamedTuple):
 def next_trial(tally: Tally, budget: Budget, n_active: Array) -> Array:
     """Return the kind of the next trial: fresh, a swap, annealed or none."""
     trusted = tally.declined > 0
-    confirmed = jnp.where(
-        tally.distinct, tally.declined > 1, tally.confirmations >= budget.confirmations
-    )
+    reached_often = tally.confirmations >= budget.confirmations
+    confirmed = jnp.where(tally.distinct, tally.declined > 1, reached_often)
     patient = (tally.failures < budget.patience) & (tally.n_trials < budget.max_trials)
     searching = patient & ~(trusted & confirmed) & (n_active > 1)
     swap_is_due = jnp.where(trusted, tally.distinct, ~tally.swap_failed)
     anneals = tally.annealing_effort < budget.annealing_effort
+    anneals &= tally.n_trials < budget.max_annealed_trials
     return first_that_holds(
         {
             Trial.FRESH: (tally.n_trials < budget.n_init) | (searching & ~swap_is_due),
             Trial.SWAP: searching,
-            Trial.ANNEALED: anneals
-            & (tally.n_trials < budget.max_annealed_trials)
-            & (n_active > 1),
+            Trial.ANNEALED: anneals,
         },
         Trial.NONE,
     )
@@ -122,9 +120,7 @@ def count_trial(tally: Tally, trial: Array, proposal: Proposal, outcome: Outcome
             tally.confirmations, scattered & (new_maximum | outcome.same_maximum), reset=new_maximum
         ),
         declined=count(
-            tally.declined,
-            proposal.declined,
-            reset=new_maximum | (swap & ~proposal.declined),
+            tally.declined, proposal.declined, reset=new_maximum | (swap & ~proposal.declined)
         ),
         distinct=jnp.where(swap, proposal.distinct, tally.distinct),
         swap_failed=swap & ~outcome.better,
