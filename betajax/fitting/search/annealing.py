@@ -7,6 +7,7 @@ much, and stochastic EM at a falling temperature frees them instead (Celeux and 
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from betajax.fitting.em_state import EMState
@@ -16,7 +17,7 @@ from betajax.fitting.settings import SEARCH
 from betajax.mixture import Mixture
 from betajax.mixture.scorer import posterior
 from betajax.runtime.arrays import choose, dot, normalise
-from betajax.runtime.tracing import AnyArray, PyTree
+from betajax.runtime.tracing import AnyArray, PyTree, namespace
 
 
 def is_overparametrised(summary: Problem, state: EMState, n_components: AnyArray) -> AnyArray:
@@ -24,6 +25,13 @@ def is_overparametrised(summary: Problem, state: EMState, n_components: AnyArray
     each = state.iterate.coordinates.size // len(state.unsound)
     crowded = 2 * each * n_components > summary.blocks.weights.size
     return (each > SEARCH.wide_parameters) & (n_components > 1) & crowded
+
+
+def allowed_effort(summary: Problem, state: EMState, n_components: AnyArray) -> AnyArray:
+    """Return the effort that these starts get: the family's hint on such data, and otherwise 0."""
+    overparametrised = is_overparametrised(summary, state, n_components)
+    hint = np.int32(summary.family.hints.annealing_effort)
+    return namespace(overparametrised).where(overparametrised, hint, 0)
 
 
 def small_cluster_penalty(summary: Problem, state: EMState) -> Array:

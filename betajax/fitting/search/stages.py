@@ -12,7 +12,7 @@ from betajax.fitting.em_state import EMState, initial_state, transfer
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.options import Callback
 from betajax.fitting.problem import Problem
-from betajax.fitting.search.annealing import is_overparametrised
+from betajax.fitting.search.annealing import allowed_effort
 from betajax.fitting.search.embedding import embed
 from betajax.fitting.search.relabelling import match_labels
 from betajax.fitting.search.schedule import Budget, Proposal, Tally, Trial
@@ -87,9 +87,7 @@ def _budget(
     else:
         scale = min(SEARCH.cheap_rows / summary.blocks.weights.size, 1) ** 0.5
     patience = jnp.minimum(SEARCH.patience_per_component * k, most).astype(jnp.float32) * scale
-    annealing_effort = summary.family.hints.annealing_effort * is_overparametrised(
-        summary, run, k
-    ).astype(jnp.int32)
+    annealing_effort = allowed_effort(summary, run, k)
     # Where annealing is used, it finds what swaps and fresh starts cannot.
     patience = jnp.where(annealing_effort > 0, least, jnp.maximum(patience, least))
     patience = jnp.where(inputs.thorough, jnp.int32(patience), 1)

@@ -12,11 +12,7 @@ from betajax.fitting.accelerated_em import advance, passes_per_stretch
 from betajax.fitting.em_state import EMState, initial_state, outranks
 from betajax.fitting.options import Callback
 from betajax.fitting.problem import Problem
-from betajax.fitting.search.annealing import (
-    annealed_start,
-    is_overparametrised,
-    small_cluster_penalty,
-)
+from betajax.fitting.search.annealing import allowed_effort, annealed_start, small_cluster_penalty
 from betajax.fitting.search.embedding import Embedding
 from betajax.fitting.search.relabelling import match_labels
 from betajax.fitting.search.schedule import (
@@ -104,10 +100,8 @@ def _begin_trial(summary: Problem, stage: Stage, state: SearchState) -> SearchSt
     """Propose a start of the kind that is due, with its components in the order of any labels."""
     # Only the kinds that can come up are compiled.
     k = len(summary.active)
-    may_anneal = summary.family.hints.annealing_effort and is_overparametrised(
-        summary, state.best, k
-    )
-    proposers = [_fresh, _swap, _annealed][: 3 if may_anneal else min(k, 2)]
+    n_kinds = 3 if allowed_effort(summary, state.best, k) else min(k, 2)
+    proposers = [_fresh, _swap, _annealed][:n_kinds]
     key = jax.random.fold_in(stage.key, state.tally.n_trials)
     weights, params, proposal = jax.lax.switch(state.trial, proposers, key, summary, stage, state)
     run = initial_state(summary, *match_labels(summary, weights, params), state.best.history)
