@@ -24,11 +24,13 @@ def test_em_step_never_lowers_the_likelihood(truth, seed, rounded):
     start = 10 ** rng.uniform(-1.7, 5, truth.params.shape)
     cells = bj.find_cells(x, family=truth.family, resolution=0.01 * rounded)
     mixture, trace = bj.Mixture(truth.family, truth.weights, start, cells), []
+    total_shape = 0
     for _ in range(8):
         mixture, info = bj.em_step(mixture, x)
         trace.append(info.log_likelihood)
-    # A component that has collapsed has shapes so large that their own rounding error shows.
-    rounding = np.finfo(float).eps * mixture.params.max()
+        total_shape = max(total_shape, float(mixture.params.sum()))
+    # A log-density is a difference of terms of a few times the shapes, which a collapse makes huge.
+    rounding = 16 * np.finfo(float).eps * total_shape
     assert (np.diff(trace) >= -1e-8 * (1 + np.abs(trace[:-1])) - rounding).all()
 
 
