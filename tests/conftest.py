@@ -1,11 +1,13 @@
 import os
+import tempfile
 from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import settings
 
-from betajax.runtime.programs import make_room
+from betajax.runtime import store
+from betajax.runtime.compiled import unload_programs
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -13,6 +15,14 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Keep the tests' programs out of the user's cache. Workers inherit the directory."""
+    if store.VARIABLE not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="betajax-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ[store.VARIABLE] = folder.name
 
 
 @pytest.fixture(scope="session")
@@ -26,4 +36,7 @@ def data_dir():
 def _bound_compiled_programs():
     """Free compiled programs before they use up the memory maps that Linux allows a process."""
     yield
-    make_room(object())
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        unload_programs()

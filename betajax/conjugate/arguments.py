@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from betajax.data.arguments import as_floats
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, is_traced
 from betajax.special.arguments import common_dtype
 from betajax.special.precision import Precise, lossless_dtype, minus, split
@@ -82,7 +83,7 @@ def _with_failures(successes: Any, trials: Any, dtype: Any) -> AnyArray:
     return counts
 
 
-@jax.jit
+@program
 def _subtract(successes: Precise, trials: Precise) -> AnyArray:
     shape = jnp.broadcast_shapes(successes.head.shape, trials.head.shape)
     successes, trials = jax.tree.map(lambda n: jnp.broadcast_to(n, shape), (successes, trials))

@@ -1,6 +1,5 @@
 """Inference under a single Dirichlet prior."""
 
-import functools
 from typing import Any
 
 import jax
@@ -25,6 +24,7 @@ from betajax.families.core.layouts import against_the_rest
 from betajax.mixture import Mixture
 from betajax.mixture.prediction import mixture_in
 from betajax.runtime.arrays import normalise, totals
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray
 from betajax.special.arguments import Numbers, common_dtype
 from betajax.special.elementwise import same_rank
@@ -206,7 +206,7 @@ def sample_posterior(
     Array, shape (n, ..., k)
     """
     shapes = update(alpha, counts, successes=successes, trials=trials)
-    return _draw(key, shapes, check_count("n", n, 0))
+    return _draw(key, shapes, n=check_count("n", n, 0))
 
 
 def log_evidence(
@@ -235,26 +235,26 @@ def _prior_and_counts(
     return alpha, counts
 
 
-_normalise = jax.jit(normalise)
+_normalise = program(normalise)
 
 
-@jax.jit
+@program
 def _add(alpha: Array, counts: Array) -> Array:
     return jnp.add(*same_rank(alpha, counts))
 
 
-@jax.jit
+@program
 def _mode(shapes: Array) -> Array:
     return normalise(jnp.maximum(shapes - 1, 0))
 
 
-@jax.jit
+@program
 def _covariance(shapes: Array) -> Array:
     k = shapes.shape[-1]
     return Dirichlet().covariances(shapes.reshape(-1, k)).reshape(*shapes.shape, k)
 
 
-@jax.jit
+@program
 def _interval(shapes: Array, outside: Array) -> tuple[Array, Array]:
     pairs = against_the_rest(shapes)
     probabilities = jnp.stack([outside / 2, 1 - outside / 2])
@@ -262,15 +262,15 @@ def _interval(shapes: Array, outside: Array) -> tuple[Array, Array]:
     return ends[..., 0], ends[..., 1]
 
 
-@functools.partial(jax.jit, static_argnames="n")
-def _draw(key: Array, shapes: Array, n: int) -> Array:
+@program
+def _draw(key: Array, shapes: Array, *, n: int) -> Array:
     def draw(key: Array, size: int) -> Array:
         return Dirichlet().sample(key, jnp.broadcast_to(shapes, (size, *shapes.shape)), None)
 
     return draw_rows(draw, key, n)
 
 
-@jax.jit
+@program
 def log_marginal(alpha: Array, counts: Array) -> Array:
     """Return the log-probability of the counts under a Dirichlet prior."""
     alpha = jnp.broadcast_to(alpha, (*alpha.shape[:-1], counts.shape[-1]))
@@ -293,7 +293,7 @@ def _log_factorial(n: Array) -> Array:
     return jnp.where(n <= 1, 0, lgamma(n + 1))
 
 
-@jax.jit
+@program
 def _multinomial_log_prob(p: Precise, counts: Array) -> Array:
     log_p = log_share(p.head, p.depth)
     if p.rest is not None:

@@ -18,6 +18,7 @@ from betajax.mixture import Mixture, assemble, marginals
 from betajax.mixture.prediction import mixture_in
 from betajax.mixture.scorer import log_weights
 from betajax.runtime.arrays import normalise
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, certainly
 from betajax.special.arguments import Numbers, common_dtype
 from betajax.special.elementwise import same_rank
@@ -180,18 +181,18 @@ def _log_joint(mixture: Mixture, counts: Array) -> Array:
     return jnp.add(*same_rank(log_weights(mixture.weights.astype(shapes.dtype)), evidence))
 
 
-@jax.jit
+@program
 def _update_mixture(mixture: Mixture, counts: Array) -> Mixture:
     weights = jax.nn.softmax(_log_joint(mixture, counts))
     return _rebuild(mixture, weights, jnp.add(*same_rank(_shapes(mixture), counts[..., None, :])))
 
 
-@jax.jit
+@program
 def _log_predictive(mixture: Mixture, counts: Array) -> Array:
     return jax.nn.logsumexp(_log_joint(mixture, counts), axis=-1)
 
 
-@jax.jit
+@program
 def _effective_sample_size(mixture: Mixture) -> Array:
     @functools.partial(jnp.vectorize, signature="(m),(m,k)->()")
     def size(weights: Array, shapes: Array) -> Array:
@@ -202,7 +203,7 @@ def _effective_sample_size(mixture: Mixture) -> Array:
     return size(mixture.weights, _shapes(mixture))
 
 
-@jax.jit
+@program
 def _add_component(mixture: Mixture, weight: Array, rest: Array, alpha: Array) -> Mixture:
     shapes = _shapes(mixture)
     is_new = np.arange(mixture.n_components + 1) == mixture.n_components

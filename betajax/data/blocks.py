@@ -16,6 +16,9 @@ from betajax.runtime.tracing import AnyArray, PyTree, namespace
 SINGLE_BLOCK = 4096
 """Data with at most this many rows is one block."""
 
+_SMALL_SIZES = (64, 144, 256, 384, 576, 768, 1152, 1536, 2304, 3072, SINGLE_BLOCK)
+"""Round numbers lie well inside these, so that "about 1,000 rows" is one size."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +42,9 @@ class SparseRows:
 
 def padded_size(n: int) -> int:
     """Round `n` up to one of a few sizes, so that similar inputs share a compiled program."""
-    sizes_per_octave = 2 if n <= SINGLE_BLOCK else 8
-    grain = max(2 ** (n - 1).bit_length() // (2 * sizes_per_octave), 64)
+    if n <= SINGLE_BLOCK:
+        return next(size for size in _SMALL_SIZES if size >= n)
+    grain = 2 ** (n - 1).bit_length() // 16
     return grain * math.ceil(n / grain)
 
 

@@ -13,6 +13,7 @@ from betajax.data.batch import Batch, DataFlags
 from betajax.data.blocks import map_with_padding
 from betajax.data.tables import as_sparse_floats, is_sparse
 from betajax.runtime.arrays import take, where_leading
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, PyTree, is_traced, namespace, to_host
 
 
@@ -113,7 +114,7 @@ def _raise_if_invalid(
     return Batch(_pad_unless(weights > 0, scaled, encoder.padding), weights)
 
 
-@jax.jit
+@program
 def _mask_invalid(
     encoder: RowFormat, x: AnyArray, weights: AnyArray | None, cells: PyTree, allowed: DataFlags
 ) -> Batch:

@@ -15,6 +15,7 @@ from betajax.em import Statistics
 from betajax.mixture import Mixture
 from betajax.mixture.inputs import read_rows
 from betajax.mixture.scorer import Block, Scorer, encode_block, encoding_of, log_weights, posterior
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
 
 
@@ -58,7 +59,7 @@ def expect(
     return Statistics(total.counts, sums, total.log_likelihood, constant)
 
 
-@jax.jit
+@program
 def expect_rows(mixture: Mixture, batch: Batch, flags: DataFlags) -> Statistics:
     """Make one pass over checked rows, encoding them block by block."""
     encoder, encoding = mixture.family.encoder, encoding_of(mixture, flags)

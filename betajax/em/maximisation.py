@@ -11,6 +11,7 @@ from betajax.em.inputs import ModelOptions
 from betajax.mixture import Mixture, assemble, cast, check_mixture
 from betajax.mixture.scorer import log_weights
 from betajax.runtime.arrays import normalise
+from betajax.runtime.compiled import program
 
 
 def log_prior(mixture: Mixture, constraints: Constraints) -> Array:
@@ -26,7 +27,7 @@ def mixing_weights(counts: Array, constraints: Constraints) -> Array:
     return normalise(counts + jnp.where(constraints.active, constraints.prior.extra_count, 0))
 
 
-@jax.jit
+@program
 def maximise(mixture: Mixture, stats: Statistics, constraints: Constraints) -> Mixture:
     """Return the mixture that maximises the expected log-likelihood plus the log prior."""
     chex.assert_equal_shape([mixture.weights, stats.counts])

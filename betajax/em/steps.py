@@ -17,6 +17,7 @@ from betajax.em.inputs import ModelInputs, ModelOptions, refuse_new_variation, v
 from betajax.em.maximisation import log_prior, maximise, mixing_weights
 from betajax.mixture import Mixture, assemble
 from betajax.runtime.arrays import choose
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, PyTree
 
 
@@ -61,7 +62,7 @@ def em_step(
     return _em_step(validate_model(mixture, x, ModelOptions.among(locals())))
 
 
-@jax.jit
+@program
 def _em_step(inputs: ModelInputs) -> tuple[Mixture, StepInfo]:
     mixture, batch, flags, constraints, unit = inputs
     family, stats = mixture.family, expect_rows(mixture, batch, flags)
@@ -125,7 +126,7 @@ def _converges(decay: AnyArray) -> AnyArray:
     return (decay > 0.5) & (decay <= 1)
 
 
-@jax.jit
+@program
 def _online_step(
     inputs: ModelInputs, running: Statistics | None, decay: Array
 ) -> tuple[Mixture, Statistics]:

@@ -212,7 +212,7 @@ class MixtureEstimator(FittedMixture):
             return self.predict(X, **layout)
         with self._reading(X, layout) as x:
             given = read_points(self.mixture_, x, labels=labels, row_prior=row_prior)
-            return np.array(score_rows(*given, "labels"), np.intp)
+            return np.array(score_rows(*given, answer="labels"), np.intp)
 
     def partial_fit(
         self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None, **layout: Any

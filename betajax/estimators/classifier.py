@@ -27,6 +27,7 @@ from betajax.estimators.base import MixtureEstimator
 from betajax.estimators.fitted import read_table
 from betajax.families.protocols import Prior
 from betajax.fitting.fit import find_cells
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
 
 
@@ -265,7 +266,7 @@ def _pool_scarce_columns(estimators: list[Any]) -> None:
         lambda *parts: np.concatenate(parts), *map(counted_in_rows, estimators)
     )
     with jax.enable_x64(dtype == np.float64):
-        pooled = np.array(jax.jit(type(family).pool)(family, params, sums, cells, Prior()))
+        pooled = np.array(program(type(family).pool)(family, params, sums, cells, Prior()))
         starts = np.cumsum([estimator.n_components_ for estimator in estimators])[:-1]
         for estimator, shapes in zip(estimators, np.split(pooled, starts), strict=True):
             estimator._keep(estimator.mixture_.replace(params=shapes))

@@ -25,6 +25,7 @@ from betajax.fitting.stopping import StepReport, StoppingRule, check_stop
 from betajax.mixture import Mixture
 from betajax.mixture.coordinates import Unconstrained, constrain_active, flat_coordinates
 from betajax.runtime.arrays import choose, dot
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import run_in_stretches
 
 
@@ -52,7 +53,7 @@ def passes_per_stretch(problem: Problem, state: EMState) -> int:
     return int(EM.work_per_stretch / work) + 1
 
 
-@jax.jit
+@program
 def advance(problem: Problem, rule: StoppingRule, state: EMState, max_passes: Array) -> EMState:
     """Iterate until the stop rule holds, or for `max_passes`."""
     first = state.n_iter

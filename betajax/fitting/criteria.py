@@ -14,6 +14,7 @@ from betajax.data.precision import keeps_precision
 from betajax.em.inputs import ModelInputs, ModelOptions, validate_model
 from betajax.mixture import Mixture
 from betajax.mixture.scorer import Scorer, encode_block, encoding_of, posterior
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
 
 LAPLACE_PRIOR = (0.1, 0.1)
@@ -90,7 +91,7 @@ def with_laplace_prior(options: ModelOptions) -> ModelOptions:
     return options.replace(shape_prior=LAPLACE_PRIOR) if options.shape_prior is None else options
 
 
-@jax.jit
+@program
 def score_fit(inputs: ModelInputs) -> tuple[Criteria, Array]:
     """Return the criteria, and the log-likelihood behind them."""
     mixture, batch, flags, (prior, active, fixed), _ = inputs

@@ -15,6 +15,7 @@ from betajax.fitting.stopping import StopReason
 from betajax.mixture import Mixture
 from betajax.mixture.scorer import Block, Scorer
 from betajax.runtime.arrays import dot, normalise, take
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, only_if, to_host
 
 
@@ -61,7 +62,7 @@ def mark_redundant(
     return state._replace(unsound=only_if(suspect, verdict, state.unsound))
 
 
-@jax.jit
+@program
 def _nearest_pair(problem: Problem, state: EMState) -> tuple[Array, Array, Array, Array]:
     """Return the two components with the nearest means, and a mask of the smaller one.
 
@@ -82,7 +83,7 @@ def _nearest_pair(problem: Problem, state: EMState) -> tuple[Array, Array, Array
     return pair, smaller, least_gain.astype(counts.dtype), suspect
 
 
-@jax.jit
+@program
 def _merged(problem: Problem, iterate: Iterate, pair: Array) -> Mixture:
     """Return the mixture in which both of the `pair` are one component, fitted to their rows."""
     mixture, family = iterate.mixture, problem.family
@@ -94,7 +95,7 @@ def _merged(problem: Problem, iterate: Iterate, pair: Array) -> Mixture:
     return problem.mixture(mixture.weights, params)
 
 
-@jax.jit
+@program
 def likelihood_loss(problem: Problem, first: Mixture, second: Mixture) -> Array:
     """Return the difference in log-likelihood, row by row, so that rounding does not hide it."""
 

@@ -12,6 +12,7 @@ from betajax.fitting.problem import Problem
 from betajax.fitting.stopping import StopState
 from betajax.mixture import Mixture
 from betajax.mixture.coordinates import flat_coordinates
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
 
 
@@ -69,7 +70,7 @@ def initial_state(problem: Problem, weights: Array, params: PyTree, history: Arr
     )
 
 
-@jax.jit
+@program
 def transfer(state: EMState, growth: Array) -> EMState:
     """Move a run to other data, of `growth` times the weight, with the curvature it has learnt."""
     iterate = state.iterate

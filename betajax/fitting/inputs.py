@@ -19,7 +19,7 @@ from betajax.families.protocols import Encoder, Family
 from betajax.fitting.options import FitOptions
 from betajax.fitting.stopping import StoppingRule
 from betajax.mixture import Mixture, cast
-from betajax.runtime.programs import make_room
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import (
     AnyArray,
     certainly,
@@ -76,8 +76,6 @@ def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
         batch, placement = _arrange(family.encoder, batch, encoding, options.devices)
     elif batch.weights is None:
         batch = batch._replace(weights=_row_weights(batch))
-    if not is_traced(batch):
-        make_room("fit", family, encoding.flags, batch.x.shape, x.dtype, n_components)
     return Inputs(
         family=family,
         batch=placement.put(batch),
@@ -151,7 +149,7 @@ def _blank_history(max_iter: int, dtype: Any) -> np.ndarray:
     return np.full(min(2 ** max((max_iter - 1).bit_length(), 10), 2**16), padding, dtype)
 
 
-@jax.jit
+@program
 def _row_weights(batch: Batch) -> Array:
     return batch._replace(valid=None).row_weights()
 

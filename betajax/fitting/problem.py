@@ -18,6 +18,7 @@ from betajax.fitting.inputs import Inputs
 from betajax.mixture import Mixture, assemble
 from betajax.mixture.scorer import Block, Scorer, encode_block
 from betajax.runtime.arrays import take
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, PyTree, to_host
 
 
@@ -86,7 +87,7 @@ class Problem(NamedTuple):
         return (reached + offset) * unit
 
 
-@jax.jit
+@program
 def encode(inputs: Inputs) -> Problem:
     """Take the features of every row."""
     encoder = inputs.family.encoder

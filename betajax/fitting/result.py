@@ -17,6 +17,7 @@ from betajax.fitting.stopping import StopReason
 from betajax.mixture import Mixture, assemble
 from betajax.mixture.density import sum_log_probs
 from betajax.runtime.arrays import first_that_holds, take
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, to_host
 
 
@@ -75,7 +76,7 @@ class FitResult(NamedTuple):
         )
 
 
-@jax.jit
+@program
 def finalise(inputs: Inputs, state: EMState, sort: AnyArray, offset: AnyArray) -> FitResult:
     """Order the components, and say how the run ended. The run's statistics lack `offset`."""
     family, (cells, flags), batch = inputs.family, inputs.encoding, inputs.batch

@@ -22,6 +22,7 @@ from betajax.fitting.settings import EM
 from betajax.fitting.stopping import StoppingRule, StopReason
 from betajax.mixture import Mixture
 from betajax.runtime.arrays import choose
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, is_traced, only_if, repeat, to_host
 
 
@@ -39,7 +40,7 @@ def solve_inputs(key: Array, inputs: Inputs, callback: Callback | None) -> FitRe
     return solve(key, inputs, encode(inputs), callback)
 
 
-@jax.jit
+@program
 def _solve_traced(key: Array, inputs: Inputs) -> FitResult:
     frozen = jax.lax.stop_gradient(inputs)
     if inputs.batch.valid is not None:
@@ -91,7 +92,7 @@ def _finish(
     return mark_redundant(problem, state, functools.partial(likelihood_loss, problem))
 
 
-@jax.jit
+@program
 def _pool_scarce_columns(problem: Problem, state: EMState, rounds: Array) -> tuple[EMState, Array]:
     """Start again if pooling moves a parameter and a round is left. Return the rounds to go."""
     (mixture, coordinates, *_), constraints = state.iterate, problem.constraints
@@ -104,13 +105,13 @@ def _pool_scarce_columns(problem: Problem, state: EMState, rounds: Array) -> tup
     return choose(rounds > 0, pooled, state), rounds
 
 
-@jax.jit
+@program
 def _warm_start(problem: Problem, init: Mixture, history: Array) -> EMState:
     weights = jnp.maximum(init.weights, float(np.finfo(init.weights.dtype).tiny) ** 0.5)
     return initial_state(problem, weights, init.params, history)
 
 
-@jax.jit
+@program
 def _in_doubt(problem: Problem, init: Mixture, warm: EMState) -> Array:
     """Tell whether a warm start began or ended so badly that a fresh search is worth its time."""
     mixture, converged = warm.iterate.mixture, warm.stop.is_due_to(StopReason.CONVERGED)
@@ -121,7 +122,7 @@ def _in_doubt(problem: Problem, init: Mixture, warm: EMState) -> Array:
     return faulty | contradicts_labels(problem, mixture)
 
 
-@jax.jit
+@program
 def _better_of(fresh: EMState, warm: EMState, unlabelled: Array) -> tuple[EMState, Array]:
     renewed = outranks(fresh, warm, EM.restart_gain)
     return choose(renewed, fresh, warm), renewed & unlabelled

@@ -1,7 +1,6 @@
 """A fit over chunks: a search on a sample in memory, then exact passes over the source."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -25,18 +24,20 @@ from betajax.fitting.solve import reach_maximum
 from betajax.fitting.survey import Survey, read_chunks, survey
 from betajax.mixture import Mixture
 from betajax.mixture.density import sum_log_probs
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree, to_host
 
-_candidate, _update, _mark_unsound = jax.jit(candidate), jax.jit(update), jax.jit(mark_unsound)
+_candidate, _update, _mark_unsound = program(candidate), program(update), program(mark_unsound)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program
 def _over_devices(
-    function: Callable[..., PyTree],
     placement: Placement,
     mixture: Mixture,
     piece: Batch,
     flags: DataFlags,
+    *,
+    function: Callable[..., PyTree],
 ) -> PyTree:
     return placement.sum(lambda shared, rows: function(shared, rows, flags), mixture, piece)
 
@@ -59,7 +60,7 @@ def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOption
             weight += batch.weights.sum()
             piece = batch._replace(weights=batch.weights / seen.unit)
             piece = placement.put(piece.padded(encoder.padding, len(devices)))
-            part = _over_devices(function, placement, mixture, piece, flags)
+            part = _over_devices(placement, mixture, piece, flags, function=function)
             part = jax.tree.map(lambda leaf: np.asarray(leaf, float), part)
             total = part if total is None else jax.tree.map(np.add, total, part)
         if not np.isclose(weight, seen.total_weight, rtol=1e-9, atol=0):

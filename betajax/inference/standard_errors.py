@@ -15,6 +15,7 @@ from betajax.em.inputs import ModelInputs, ModelOptions, validate_model
 from betajax.mixture import Mixture
 from betajax.mixture.coordinates import constrain, flat_coordinates
 from betajax.runtime.arrays import where_leading
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
 
 MAX_PARAMETERS = 2_000
@@ -84,7 +85,7 @@ def standard_errors(
     return _standard_errors(inputs, unknown)
 
 
-@jax.jit
+@program
 def _standard_errors(inputs: ModelInputs, unknown: Array) -> StandardErrors:
     mixture, batch, flags, constraints, _ = inputs
     point, unravel = flat_coordinates(mixture)

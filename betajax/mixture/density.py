@@ -1,7 +1,6 @@
 """The density of rows under a mixture, and their responsibilities."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +14,11 @@ from betajax.mixture import Mixture
 from betajax.mixture.inputs import read_points
 from betajax.mixture.scorer import Scorer, encode_block, encoding_of
 from betajax.runtime.arrays import where_leading
+from betajax.runtime.compiled import program
 
 
-@functools.partial(jax.jit, static_argnames="answer")
-def score_rows(mixture: Mixture, batch: Batch, flags: DataFlags, answer: str) -> Array:
+@program
+def score_rows(mixture: Mixture, batch: Batch, flags: DataFlags, *, answer: str) -> Array:
     """Return "log_prob", (N,), "responsibilities", (N, K), or the likeliest "labels", (N,)."""
     encoder = mixture.family.encoder
     encoding = encoding_of(mixture, dataclasses.replace(flags, exact=answer != "labels"))
@@ -37,10 +37,10 @@ def score_rows(mixture: Mixture, batch: Batch, flags: DataFlags, answer: str) ->
     return scores if batch.valid is None else where_leading(batch.valid, scores, jnp.nan)
 
 
-@jax.jit
+@program
 def sum_log_probs(mixture: Mixture, batch: Batch, flags: DataFlags) -> Array:
     """Return the weighted sum of the rows' log-densities."""
-    return (batch.row_weights() * score_rows(mixture, batch, flags, "log_prob")).sum()
+    return (batch.row_weights() * score_rows(mixture, batch, flags, answer="log_prob")).sum()
 
 
 @keeps_precision
@@ -64,7 +64,7 @@ def log_prob(mixture: Mixture, x: ArrayLike, *, clean: bool = False) -> Array:
     Array, shape (N,)
         Under a trace, NaN for an invalid row. Concrete invalid data raises `ValueError`.
     """
-    return score_rows(*read_points(mixture, x, clean=clean), "log_prob")
+    return score_rows(*read_points(mixture, x, clean=clean), answer="log_prob")
 
 
 @keeps_precision
@@ -85,7 +85,7 @@ def responsibilities(
     Array, shape (N, K)
     """
     return score_rows(
-        *read_points(mixture, x, row_prior=row_prior, clean=clean), "responsibilities"
+        *read_points(mixture, x, row_prior=row_prior, clean=clean), answer="responsibilities"
     )
 
 

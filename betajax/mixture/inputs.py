@@ -9,7 +9,6 @@ from betajax.data.batch import Batch, DataFlags
 from betajax.data.validation import as_rows, check_rows
 from betajax.data.weights import as_weights, weigh
 from betajax.mixture import Mixture, cast, check_mixture
-from betajax.runtime.programs import make_room
 from betajax.runtime.tracing import AnyArray, is_traced
 
 
@@ -52,8 +51,6 @@ def read_rows(
     if not is_traced(batch):
         batch = batch._replace(x=encoder.pack(batch.x))
         batch = batch.padded(encoder.padding) if pad else batch
-        if not is_traced(mixture.params):
-            make_room(mixture.family, flags, batch.x.shape, x.dtype, mixture.n_components)
     return Evaluation(mixture, batch, flags), unit
 
 

@@ -1,6 +1,5 @@
 """Questions to a mixture: its moments, and each column's tails, quantiles and thresholds."""
 
-import functools
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from betajax.families.core.beta_margins import beta_crossing_logits, beta_quanti
 from betajax.families.core.count_margins import count_quantile, count_tail
 from betajax.mixture import Mixture, assemble, cast, check_mixture
 from betajax.runtime.arrays import is_count, normalise
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, certainly, to_host
 from betajax.special.arguments import common_dtype
 from betajax.special.precision import Precise, locate, lossless_dtype, split
@@ -194,7 +194,7 @@ def _ask(mixture: Mixture, x: Any, component: Any, total_count: Any, question: s
     rounded, points = cast(mixture, dtype), split(x, dtype)
     # Points that come rounded meet rounded bounds, so that a point on a bound stays on it.
     bounds = split((rounded if points.rest is None else mixture).cells.bounds, dtype)
-    return _answer(rounded, points, bounds, component, totals, question)
+    return _answer(rounded, points, bounds, component, totals, question=question)
 
 
 def _in_one_dtype(mixture: Mixture) -> Mixture:
@@ -213,7 +213,7 @@ def _narrow(mixture: Mixture, component: Array | None) -> Mixture:
     return assemble(mixture.family, normalise(weights), params, mixture.cells)
 
 
-@jax.jit
+@program
 def _mean(mixture: Mixture, component: Array | None, total: Array | None) -> Array:
     mixture = _narrow(mixture, component)
     unit = (mixture.weights[:, None] * mixture.family.means(mixture.params)).sum(axis=0)
@@ -222,7 +222,7 @@ def _mean(mixture: Mixture, component: Array | None, total: Array | None) -> Arr
     return mixture.cells.low + mixture.cells.span * unit
 
 
-@jax.jit
+@program
 def _covariance(
     mixture: Mixture, span: Array, component: Array | None, total: Array | None
 ) -> Array:
@@ -249,13 +249,14 @@ def _from_logit(logit: Array, bounds: Array) -> Array:
     return jnp.where(logit < 0, low + distance, high - distance)
 
 
-@functools.partial(jax.jit, static_argnames="question")
+@program
 def _answer(
     mixture: Mixture,
     x: Precise,
     bounds: Precise,
     component: Array | None,
     totals: Array | None,
+    *,
     question: str,
 ) -> Array:
     mixture = _narrow(mixture, component)
@@ -303,7 +304,7 @@ def _answer_shape(points: tuple[int, ...], totals: tuple[int, ...], d: int) -> t
         ) from None
 
 
-@jax.jit
+@program
 def _thresholds(mixture: Mixture, column: Array) -> Array:
     mixture = _in_one_dtype(mixture)
     shapes = jnp.take(mixture.family.marginal_shapes(mixture.params), column, axis=1)
@@ -311,7 +312,7 @@ def _thresholds(mixture: Mixture, column: Array) -> Array:
     return jnp.where(exists, _from_logit(logits, mixture.cells.bounds[column]), jnp.nan)
 
 
-@jax.jit
+@program
 def component_means(mixture: Mixture) -> Array:
     """Return each component's mean in the user's units, (K, d)."""
     return mixture.cells.to_units(mixture.family.means(mixture.params))

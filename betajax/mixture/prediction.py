@@ -43,7 +43,7 @@ def predict(mixture: Mixture, x: Any, answer: str) -> np.ndarray:
         except InvalidValueError as error:
             raise error.shifted(first) from None
         rows = min(size, n - first)
-        scores = np.asarray(score_rows(*evaluation, answer))[:rows]
+        scores = np.asarray(score_rows(*evaluation, answer=answer))[:rows]
         if result is None:
             result = np.empty((n, *scores.shape[1:]), scores.dtype)
         result[first : first + rows] = scores

@@ -1,7 +1,5 @@
 """Random rows from a mixture."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +8,7 @@ from numpy.typing import ArrayLike
 from betajax.data.arguments import check_count, check_key
 from betajax.data.blocks import draw_rows
 from betajax.mixture import Mixture, check_mixture
+from betajax.runtime.compiled import program
 
 
 def sample(
@@ -47,11 +46,13 @@ def sample(
                 f"total_count has shape {totals.shape}. Give one number, one for each of the {n} "
                 "rows, or for successes and failures one per row and column."
             )
-    return _sample(key, mixture, n, totals)
+    return _sample(key, mixture, totals, n=n)
 
 
-@functools.partial(jax.jit, static_argnames="n")
-def _sample(key: Array, mixture: Mixture, n: int, total_count: Array | None) -> tuple[Array, Array]:
+@program
+def _sample(
+    key: Array, mixture: Mixture, total_count: Array | None, *, n: int
+) -> tuple[Array, Array]:
     def draw(key: Array, size: int, totals: Array | None) -> tuple[Array, Array]:
         label_key, row_key = jax.random.split(key)
         labels = jax.random.choice(label_key, mixture.n_components, (size,), p=mixture.weights)

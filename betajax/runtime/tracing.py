@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from betajax.runtime.compiled import program
+
 PyTree: TypeAlias = Any
 AnyArray: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer."""
@@ -54,7 +56,7 @@ def certainly(test: Callable[..., AnyArray], *values: PyTree) -> bool:
 
 def jit_unless_on_host(function: Callable[P, T]) -> Callable[P, T]:
     """Compile `function` as a whole whenever its arguments need `jax.numpy`."""
-    compiled = jax.jit(function)
+    compiled = program(function)
 
     @functools.wraps(function)
     def dispatch(*args: P.args, **kwargs: P.kwargs) -> T:

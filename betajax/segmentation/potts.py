@@ -1,7 +1,5 @@
 """The Potts prior, under which nearby sites of a grid tend to share a label, in mean field."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from betajax.data.arguments import as_floats, as_number, check_count
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, certainly
 
 STRENGTH = 10.0
@@ -86,7 +85,9 @@ def mean_field(
     """
     grid = _as_grid("log_densities", log_densities)
     settings = check_prior(strength, radius, grid.dtype)
-    return _sweep(grid, _as_guide(guide, grid), *settings, check_count("n_sweeps", n_sweeps, 0))
+    return _sweep(
+        grid, _as_guide(guide, grid), *settings, n_sweeps=check_count("n_sweeps", n_sweeps, 0)
+    )
 
 
 def smooth(values: ArrayLike, *, radius: float = RADIUS / 2) -> Array:
@@ -173,7 +174,7 @@ def _spread(votes: Array, links: list[Array]) -> Array:
     return down + across + (_gather(down, links[1], 1) + _gather(across, links[0], 0)) / 2
 
 
-@jax.jit
+@program
 def _smooth(values: Array, radius: Array) -> Array:
     counted = jnp.dstack([values, jnp.ones_like(values[..., :1])])
     sums = counted + _spread(counted, _links(values, radius))
@@ -185,14 +186,14 @@ def _vote_shares(probabilities: Array, links: list[Array]) -> Array:
     return votes / jnp.maximum(votes.sum(axis=-1, keepdims=True), jnp.finfo(votes.dtype).tiny)
 
 
-@jax.jit
+@program
 def _prior(probabilities: Array, guide: Array, strength: Array, radius: Array) -> Array:
     return jax.nn.softmax(strength * _vote_shares(probabilities, _links(guide, radius)))
 
 
-@functools.partial(jax.jit, static_argnames="n_sweeps")
+@program
 def _sweep(
-    log_densities: Array, guide: Array, strength: Array, radius: Array, n_sweeps: int
+    log_densities: Array, guide: Array, strength: Array, radius: Array, *, n_sweeps: int
 ) -> Array:
     links = _links(guide, radius)
 

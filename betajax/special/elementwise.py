@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
@@ -54,15 +56,19 @@ def forward_differentiated(function: Callable[..., Any]) -> Callable[..., Any]:
         moving = _moving(tangents)
 
         def with_partials(*arguments: Array) -> tuple[Any, Any]:
-            def along(i: int) -> tuple[Any, Any]:
-                def restricted(argument: Array) -> Any:
-                    return function(*arguments[:i], argument, *arguments[i + 1 :])
+            def along(*seeds: Array) -> tuple[Any, Any]:
+                def restricted(*moved: Array) -> Any:
+                    changed = dict(zip(moving, moved, strict=True))
+                    return function(*(changed.get(i, fixed) for i, fixed in enumerate(arguments)))
 
-                return jax.jvp(restricted, (arguments[i],), (jnp.ones_like(arguments[i]),))
+                starts = [arguments[i] for i in moving]
+                return jax.jvp(restricted, starts, list(map(jnp.full_like, starts, seeds)))
 
-            values, partials = zip(*map(along, moving), strict=True)
+            # All the directions at once, so that a loop in the function is compiled and run once.
+            values, slopes = jax.vmap(along, out_axes=(None, 0))(*np.eye(len(moving), dtype=bool))
+            partials = [jax.tree.map(itemgetter(i), slopes) for i in range(len(moving))]
             # Or XLA copies the last steps into each consumer, and compiles many more kernels.
-            return jax.lax.optimization_barrier((values[0], partials))
+            return jax.lax.optimization_barrier((values, partials))
 
         def chain(*partials: Array) -> Any:
             return sum(

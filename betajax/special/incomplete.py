@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from betajax.runtime.compiled import program
 from betajax.special.arguments import Numbers, broadcast_point, shapes_and_point
 from betajax.special.elementwise import blockwise, forward_differentiated
 from betajax.special.gamma import log_rising, polynomial, small_log_factorial
@@ -155,7 +156,7 @@ def betainc(a: Numbers, b: Numbers, x: Numbers) -> Array:
     return _betainc(*shapes_and_point(a, b, x))
 
 
-@jax.jit
+@program
 def _log_betainc(a: Array, b: Array, point: Precise) -> Array:
     def evaluate(a: Array, b: Array, point: Precise) -> Array:
         x, y, depth = locate(point)
@@ -164,6 +165,6 @@ def _log_betainc(a: Array, b: Array, point: Precise) -> Array:
     return blockwise(evaluate, *broadcast_point(a, b, point))
 
 
-@jax.jit
+@program
 def _betainc(a: Array, b: Array, point: Precise) -> Array:
     return jnp.exp(_log_betainc(a, b, point))

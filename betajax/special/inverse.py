@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from betajax.runtime.compiled import program
 from betajax.special.arguments import Numbers, broadcast_point, shapes_and_point
 from betajax.special.elementwise import blockwise
 from betajax.special.gamma import log_rising, polynomial
@@ -125,7 +126,7 @@ def betaincinv(a: Numbers, b: Numbers, p: Numbers) -> Array:
     return _betaincinv(*shapes_and_point(a, b, p))
 
 
-@jax.jit
+@program
 def _betaincinv(a: Array, b: Array, p: Precise) -> Array:
     return quantile(a, b, locate(p))
 

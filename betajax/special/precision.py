@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import is_traced
 
 _FLOOR = 2.0**-100
@@ -70,7 +71,7 @@ def split(values: Any, dtype: DTypeLike) -> Precise:
         return Precise(head, np.where(np.isfinite(head), (exact - head).astype(dtype), 0), depth)
 
 
-@jax.jit
+@program
 def _split_traced(values: Array) -> Precise:
     head = values.astype(np.float32)
     back = head.astype(values.dtype)

@@ -14,12 +14,12 @@ from jax import Array
 from betajax.cells import Cells, Encoding
 from betajax.families.core.continuous_encoder import ContinuousEncoder
 from betajax.families.core.costs import ContinuousCosts
+from betajax.families.core.edge_integral import log_edge_integral
 from betajax.families.core.groups import GroupedFamily
 from betajax.families.core.layouts import fitted_groups
 from betajax.families.core.shapes import borrow_moments, is_collapsed, match_moments, solve_shapes
 from betajax.families.protocols import Costs, Prior
 from betajax.runtime.arrays import dot, where_leading
-from betajax.special import betaln, log_betainc
 from betajax.special.gamma import log_normaliser
 
 _log_normaliser = jax.jit(log_normaliser)  # An EM step needs it three times, and traces it once.
@@ -56,7 +56,7 @@ class ContinuousFamily(GroupedFamily):
             pairs, widths = self.edge_cells(natural.parts, encoding.cells)
             a, b = jnp.moveaxis(jnp.where(pairs > 0, pairs, 1), -1, 0)
             # Its gradient is the expected logarithm of a censored value, which EM needs.
-            columns.append(log_betainc(a, b, widths[None]) + betaln(a, b) - jnp.log(widths)[None])
+            columns.append(log_edge_integral(a, b, widths[None]) - jnp.log(widths)[None])
         if encoding.flags.missing:
             return jnp.hstack([*columns, natural.groups]), jnp.zeros_like(natural.groups[:, 0])
         return jnp.hstack(columns), natural.groups.sum(axis=1)

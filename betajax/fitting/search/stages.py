@@ -1,7 +1,5 @@
 """The search from beginning to end: on one summary, and on a larger one if doubt remains."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +18,7 @@ from betajax.fitting.search.summary import subsample_sizes, summarise
 from betajax.fitting.search.trials import SearchState, Stage, continuing, run_trials
 from betajax.fitting.settings import SEARCH
 from betajax.fitting.stopping import StopState
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, only_if
 
 
@@ -27,7 +26,7 @@ def search(key: Array, inputs: Inputs, problem: Problem, callback: Callback | No
     """Return the best run found, ready to be finished on `problem`."""
 
     def on_summary(size: int | None, earlier: EMState | None) -> tuple[EMState, AnyArray]:
-        prepared = _set_up(key, inputs, problem, earlier, size)
+        prepared = _set_up(key, inputs, problem, earlier, size=size)
         summary, thinning, stage, state = inputs.placement.local(prepared)
         state = run_trials(problem if summary is None else summary, stage, state, callback)
         if summary is None:
@@ -42,9 +41,9 @@ def search(key: Array, inputs: Inputs, problem: Problem, callback: Callback | No
     return only_if(in_doubt, lambda: on_summary(larger[0], found)[0], found)
 
 
-@functools.partial(jax.jit, static_argnames="size")
+@program
 def _set_up(
-    key: Array, inputs: Inputs, problem: Problem, earlier: EMState | None, size: int | None
+    key: Array, inputs: Inputs, problem: Problem, earlier: EMState | None, *, size: int | None
 ) -> tuple[Problem | None, Array, Stage, SearchState]:
     """Return the summary if one is needed, its thinning, and a search that is about to begin."""
     rule = inputs.rule
@@ -105,7 +104,7 @@ def _budget(
     )
 
 
-@jax.jit
+@program
 def _leave_summary(
     summary: Problem, thinning: Array, state: SearchState, thorough: Array
 ) -> tuple[EMState, Array]:

@@ -30,6 +30,7 @@ from betajax.fitting.search.starts import fresh_start
 from betajax.fitting.settings import SEARCH
 from betajax.fitting.stopping import StoppingRule, StopReason, StopState
 from betajax.runtime.arrays import choose
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree, run_in_stretches, to_host
 
 
@@ -74,7 +75,7 @@ def run_trials(
     )
 
 
-@jax.jit
+@program
 def _advance_search(
     summary: Problem, stage: Stage, state: SearchState, max_passes: Array
 ) -> SearchState:
