@@ -56,6 +56,8 @@ class DataFlags:
     """All values are small multiples of their step, so a family may look them up in a table."""
     exact: bool = False  # The result goes to the user, so a family must not trade digits for speed.
     constants: bool = False  # A column that was constant in training may hold another value.
+    edges_in_cells: bool = False
+    """Whether there are edge values is not known yet, but the cells' `reach` will show it."""
 
     @property
     def untied(self) -> "DataFlags":

@@ -116,8 +116,10 @@ def stratified_rows(weights: AnyArray, uniforms: AnyArray) -> AnyArray:
     return xp.searchsorted(cumulative, xp.minimum(places, 1 - 1e-6) * cumulative[-1], side="right")
 
 
-def sum_blocks(function: Callable[[PyTree], PyTree], blocks: PyTree) -> PyTree:
-    """Add up `function` over the first axis of `blocks`."""
+def sum_blocks(
+    function: Callable[[PyTree], PyTree], blocks: PyTree, span: Array | None = None
+) -> PyTree:
+    """Add up `function` over the first axis of `blocks`, or from ``span[0]`` up to ``span[1]``."""
     first = take(blocks, 0)
     if len(jax.tree.leaves(blocks)[0]) == 1:
         return function(first)
@@ -134,4 +136,8 @@ def sum_blocks(function: Callable[[PyTree], PyTree], blocks: PyTree) -> PyTree:
         new = jax.tree.map(jnp.add, total, term)
         return (new, jax.tree.map(lambda t, old, n: t - (n - old), term, total, new)), None
 
-    return jax.lax.scan(add, (zeros, zeros), blocks)[0][0]
+    if span is None:
+        return jax.lax.scan(add, (zeros, zeros), blocks)[0][0]
+    return jax.lax.fori_loop(
+        span[0], span[1], lambda i, carry: add(carry, take(blocks, i))[0], (zeros, zeros)
+    )[0]

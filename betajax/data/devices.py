@@ -48,7 +48,7 @@ class Placement:
         if is_traced(rows):
             return rows
         if self.mesh is None:
-            return jax.device_put(rows)
+            return _to_device(rows)
         return jax.device_put(rows, NamedSharding(self.mesh, PartitionSpec(self.axes)))
 
     def local(self, tree: T) -> T:
@@ -77,6 +77,11 @@ class Placement:
             function, mesh=self.mesh, in_specs=specs, out_specs=out, check_vma=False
         )
         return mapped(shared, rows)
+
+
+def _to_device(rows: T) -> T:
+    # Small arrays travel more quickly as the arguments of a program.
+    return jax.tree.map(lambda leaf: jax.device_put(leaf) if leaf.size > 2**14 else leaf, rows)
 
 
 def _local_copy(leaf: Array) -> Array:

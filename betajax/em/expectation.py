@@ -30,8 +30,9 @@ def expect(
     encoding: Encoding,
     blocks: PyTree,
     read: Callable[[PyTree], tuple[Block, Array | float]],
+    span: Array | None = None,
 ) -> Statistics:
-    """Make one pass over `blocks`, which `read` turns into a `Block` and its offset.
+    """Pass over `blocks`, or a `span` of them, which `read` turns into a `Block` and its offset.
 
     By Fisher's identity, the expected statistics are the gradient of the log-likelihood with
     respect to the natural terms, so they come from pulling the responsibilities back.
@@ -46,14 +47,16 @@ def expect(
         log_densities = scorer.log_densities(block)
         log_joint = scorer.add_mixing(log_densities, block)
         responsibilities, log_probs = posterior(log_joint, block.weights)
+        gradient = family.pull_back(coefficients, block.features, responsibilities)
+        weighted = responsibilities * log_densities
         return Statistics(
             responsibilities.sum(axis=1),
-            family.pull_back(coefficients, block.features, responsibilities),
+            gradient,
             (block.weights * log_probs).sum() + offset,
-            (responsibilities * log_densities).sum() + offset,
+            family.total_log_density(coefficients, gradient, weighted) + offset,
         )
 
-    total = sum_blocks(visit, blocks)
+    total = sum_blocks(visit, blocks, span)
     (sums,) = to_natural(total.sums)
     constant = total.constant - inner_products(sums, natural).sum()
     return Statistics(total.counts, sums, total.log_likelihood, constant)

@@ -12,6 +12,7 @@ from betajax.em import Constraints
 from betajax.families.protocols import Prior
 from betajax.mixture import Mixture
 from betajax.mixture.inputs import read_rows
+from betajax.mixture.slots import with_spare_slots
 from betajax.runtime.tracing import AnyArray, certainly, is_traced
 
 
@@ -75,7 +76,10 @@ class ModelInputs(NamedTuple):
 def validate_model(
     mixture: Mixture, x: Any, options: ModelOptions, pad: bool = False
 ) -> ModelInputs:
-    """Check rows and options against a mixture, whose components of weight zero are not in use."""
+    """Check rows and options against a mixture, whose components of weight zero are not in use.
+
+    With `pad`, the rows and the components are filled up to sizes that many calls share.
+    """
     (mixture, batch, flags), unit = read_rows(
         mixture,
         x,
@@ -86,6 +90,8 @@ def validate_model(
         clean=options.clean,
         pad=pad,
     )
+    if pad and options.fixed is None:
+        mixture = with_spare_slots(mixture, batch)
     constraints = options.constraints(mixture.weights != 0, batch.x.dtype)
     return ModelInputs(mixture, batch, flags, constraints, unit)
 

@@ -27,6 +27,7 @@ from betajax.mixture import Mixture
 from betajax.mixture.density import score_rows
 from betajax.mixture.inputs import read_points
 from betajax.mixture.marginals import component_means
+from betajax.runtime.compiled import on_compilation
 
 _MODEL_OPTIONS = ("weight_kind", "weight_concentration_prior", "shape_prior")
 _AUTO_PATIENCE = 3
@@ -71,7 +72,7 @@ class MixtureEstimator(FittedMixture):
         Start from the previous fit, if it has the right number of components.
     random_state : int, RandomState or None
     verbose : int, default 0
-        If positive, show a progress bar.
+        If positive, show a progress bar, which also says when the wait is for compilation.
     bounds : array_like, shape (2,) or (d, 2), optional
         The range of the data, by default [0, 1]. This and the next two do not apply to counts.
     resolution : float or array_like, shape (d,), optional
@@ -326,9 +327,17 @@ class MixtureEstimator(FittedMixture):
             yield None
             return
         with tqdm(desc=type(self).__name__, unit=" passes") as bar:
+            latest = ""
 
             def show(n_passes: int, log_likelihood: float) -> None:
-                bar.set_postfix_str(f"log-likelihood {log_likelihood:.3f}", refresh=False)
+                nonlocal latest
+                was_compiling, latest = (
+                    bar.postfix != latest,
+                    f"log-likelihood {log_likelihood:.3f}",
+                )
+                bar.set_postfix_str(latest, refresh=was_compiling)
                 bar.update(n_passes)
 
-            yield show
+            with on_compilation(lambda: bar.set_postfix_str("compiling for data of this shape")):
+                yield show
+                bar.set_postfix_str(latest, refresh=False)

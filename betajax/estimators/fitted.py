@@ -22,6 +22,7 @@ from betajax.inference.standard_errors import StandardErrors, count_coordinates,
 from betajax.mixture import Mixture, marginals
 from betajax.mixture.prediction import predict
 from betajax.mixture.sampling import sample
+from betajax.runtime.compiled import program
 
 _SUMMARY_PARAMETERS = 200
 
@@ -37,7 +38,7 @@ class FittedMixture(DensityMixin, BaseEstimator):
     _allows_3d: ClassVar[bool] = False
 
     def _key(self) -> jax.Array:
-        return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
+        return _seeded_key(np.int32(check_random_state(self.random_state).randint(2**31 - 1)))
 
     def _rows(self, table: Any) -> Any:
         """Arrange a validated table as the family's rows."""
@@ -192,6 +193,11 @@ class FittedMixture(DensityMixin, BaseEstimator):
         if isinstance(column, str):
             column = as_column(column, self._column_names() or [])
         return self._ask(marginals.thresholds, column=column)
+
+
+@program
+def _seeded_key(seed: jax.Array) -> jax.Array:
+    return jax.random.key(seed)
 
 
 def read_table(estimator: Any, X: Any, *, dtype: Any = None, **options: Any) -> Any:

@@ -4,8 +4,6 @@ Each iteration evaluates one candidate by one pass over the data, and `update` t
 rejects it. The candidate is an L-BFGS step where that leads uphill, and otherwise the EM step.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +16,6 @@ from betajax.em.maximisation import log_prior, maximise
 from betajax.fitting import quasi_newton
 from betajax.fitting.degeneracy import mark_unsound
 from betajax.fitting.em_state import EMState, Iterate, Step
-from betajax.fitting.options import Callback
 from betajax.fitting.problem import Problem
 from betajax.fitting.settings import EM
 from betajax.fitting.stopping import StepReport, StoppingRule, check_stop
@@ -26,31 +23,6 @@ from betajax.mixture import Mixture
 from betajax.mixture.coordinates import Unconstrained, constrain_active, flat_coordinates
 from betajax.runtime.arrays import choose, dot
 from betajax.runtime.compiled import program
-from betajax.runtime.tracing import run_in_stretches
-
-
-def run_em(
-    problem: Problem, state: EMState, rule: StoppingRule, callback: Callback | None
-) -> EMState:
-    """Iterate until the stop rule holds."""
-
-    def report(before: EMState, after: EMState) -> None:
-        if callback is not None:
-            reached = problem.log_likelihood(after.iterate.statistics)
-            callback(int(after.n_iter) - int(before.n_iter), float(reached))
-
-    iterate = functools.partial(advance, problem, rule)
-    n_passes = passes_per_stretch(problem, state)
-    return run_in_stretches(iterate, lambda state: state.stop.stopped, state, n_passes, report)
-
-
-def passes_per_stretch(problem: Problem, state: EMState) -> int:
-    """Return how many passes to make between two looks at the progress."""
-    n_features = sum(leaf.size for leaf in jax.tree.leaves(problem.blocks))
-    # An exponential costs about 10 multiplications, and a coordinate's M-step about 500.
-    e_step = (n_features + 10 * problem.blocks.weights.size) * len(state.unsound)
-    work = problem.family.hints.cost * e_step + 500 * state.step.direction.size
-    return int(EM.work_per_stretch / work) + 1
 
 
 @program

@@ -99,8 +99,11 @@ def _merged(problem: Problem, iterate: Iterate, pair: Array) -> Mixture:
 def likelihood_loss(problem: Problem, first: Mixture, second: Mixture) -> Array:
     """Return the difference in log-likelihood, row by row, so that rounding does not hide it."""
 
-    def block_loss(scorers: list[Scorer], block: Block) -> Array:
-        before, after = (jax.nn.logsumexp(each.log_joint(block), axis=0) for each in scorers)
+    def block_loss(scorer: Scorer, block: Block) -> Array:
+        before, after = jax.nn.logsumexp(jnp.stack(jnp.split(scorer.log_joint(block), 2)), axis=1)
         return dot(block.weights, before - after)
 
-    return problem.add_up(block_loss, [problem.scorer(first), problem.scorer(second)])
+    # As the halves of one mixture, their densities are compiled once.
+    parts = ((each.weights, each.params) for each in (first, second))
+    both = problem.mixture(*jax.tree.map(lambda *pair: jnp.concatenate(pair), *parts))
+    return problem.add_up(block_loss, problem.scorer(both))

@@ -1,5 +1,6 @@
 """The first stage of a fit: check the arguments, and learn how the data was recorded."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -131,7 +132,9 @@ def _find_flags(encoder: Encoder, batch: Batch, cells: Cells, options: FitOption
         flags = DataFlags(ties=rounded)
     else:
         flags = encoder.find_flags(batch.x, cells)
-    return flags if options.cells is None else cells.for_new_rows(flags)
+    if options.cells is not None:
+        return cells.for_new_rows(flags)
+    return dataclasses.replace(flags, edges_in_cells=flags.edges and is_traced(cells))
 
 
 def _stopping_rule(options: FitOptions, dtype: Any) -> StoppingRule:

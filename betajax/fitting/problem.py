@@ -73,11 +73,11 @@ class Problem(NamedTuple):
 
         return self.placement.sum(on_device, shared, self.blocks)
 
-    def expect(self, mixture: Mixture) -> Statistics:
-        """Make one pass over the data. The log-likelihood lacks `offset`."""
+    def expect(self, mixture: Mixture, span: Array | None = None) -> Statistics:
+        """Pass over the data, or a `span` of its blocks. The log-likelihood lacks `offset`."""
 
         def on_device(shared: tuple[Mixture, Encoding], blocks: Block) -> Statistics:
-            return expect(*shared, blocks, lambda block: (block, 0))
+            return expect(*shared, blocks, lambda block: (block, 0), span)
 
         return self.placement.sum(on_device, (mixture, self.encoding), self.blocks)
 

@@ -1,5 +1,6 @@
 """The last stage of a fit: what it reports."""
 
+import dataclasses
 import enum
 import functools
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from betajax.fitting.inputs import Inputs
 from betajax.fitting.stopping import StopReason
 from betajax.mixture import Mixture, assemble
 from betajax.mixture.density import sum_log_probs
+from betajax.mixture.slots import first_components
 from betajax.runtime.arrays import first_that_holds, take
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, to_host
@@ -116,6 +118,22 @@ def finalise(inputs: Inputs, state: EMState, sort: AnyArray, offset: AnyArray) -
         history=jnp.where(made, state.history, inputs.blank_history),
         unsound=unsound,
         statistics=stats.scaled(inputs.unit),
+    )
+
+
+def trim(result: FitResult, n_components: int) -> FitResult:
+    """Drop the components that were not active."""
+    mixture, stats = result.mixture, result.statistics
+    if n_components == mixture.n_components:
+        return result
+    assert stats is not None
+    weights, params, unsound, counts, sums = first_components(
+        (mixture.weights, mixture.params, result.unsound, stats.counts, stats.sums), n_components
+    )
+    return result._replace(
+        mixture=assemble(mixture.family, weights, params, mixture.cells),
+        unsound=unsound,
+        statistics=dataclasses.replace(stats, counts=counts, sums=sums),
     )
 
 

@@ -22,6 +22,8 @@ class EM:
     last_gain_share = 0.25  # The remaining gain is taken to be at least this share of the last.
     abandon_factor = 100.0  # A trial ends if this multiple of its remaining gain is not enough.
     work_per_stretch = 2e8  # The multiplications between two pauses of an eager fit, about 0.1 s.
+    work_per_thread = 4e6  # An eager pass is cut into parts of at least this much, for the cores,
+    max_parts = 64  # and into at most so many.
 
     # Degeneracy. Distances are between unconstrained coordinates.
     empty_count = 0.05  # A component with less than this many rows is empty.

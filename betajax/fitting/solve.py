@@ -8,19 +8,20 @@ import numpy as np
 from jax import Array
 from jax.custom_batching import sequential_vmap
 
-from betajax.fitting.accelerated_em import run_em
 from betajax.fitting.degeneracy import copies, likelihood_loss, mark_redundant
+from betajax.fitting.driver import run_em
 from betajax.fitting.em_state import EMState, initial_state, outranks
 from betajax.fitting.implicit import attach_derivatives
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.options import Callback
 from betajax.fitting.problem import Problem, encode
-from betajax.fitting.result import FitResult, finalise
+from betajax.fitting.result import FitResult, finalise, trim
 from betajax.fitting.search.relabelling import contradicts_labels
 from betajax.fitting.search.stages import search
 from betajax.fitting.settings import EM
 from betajax.fitting.stopping import StoppingRule, StopReason
 from betajax.mixture import Mixture
+from betajax.mixture.slots import tight_slots
 from betajax.runtime.arrays import choose
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, is_traced, only_if, repeat, to_host
@@ -37,7 +38,16 @@ def solve_inputs(key: Array, inputs: Inputs, callback: Callback | None) -> FitRe
     """Encode and solve: step by step on the host, or as one differentiable program."""
     if is_traced(key, inputs):
         return _solve_traced(key, inputs)
-    return solve(key, inputs, encode(inputs), callback)
+    return _solve_in_slots(key, inputs, callback)
+
+
+def _solve_in_slots(key: Array, inputs: Inputs, callback: Callback | None) -> FitResult:
+    """Solve with a few spare components, unless a start or labels give their number."""
+    k = len(inputs.constraints.active)
+    if inputs.init is None and inputs.batch.log_priors is None:
+        active = np.arange(tight_slots(k)) < k
+        inputs = inputs._replace(constraints=inputs.constraints._replace(active=active))
+    return trim(solve(key, inputs, encode(inputs), callback), k)
 
 
 @program
@@ -48,11 +58,9 @@ def _solve_traced(key: Array, inputs: Inputs) -> FitResult:
         max_iter = jnp.where(inputs.batch.valid.all(), inputs.rule.max_iter, 0)
         frozen = frozen._replace(rule=frozen.rule._replace(max_iter=max_iter))
 
-    def solve_one(key: Array, inputs: Inputs) -> FitResult:
-        return solve(key, inputs, encode(inputs))
-
     # In lockstep a batch costs its slowest member at every stage, which a CPU cannot win back.
     one_by_one = jax.default_backend() == "cpu" and inputs.placement.mesh is None
+    solve_one = functools.partial(_solve_in_slots, callback=None)
     result = (sequential_vmap(solve_one) if one_by_one else solve_one)(key, frozen)
     return attach_derivatives(result, inputs)
 

@@ -1,7 +1,8 @@
 """A fit over chunks: a search on a sample in memory, then exact passes over the source."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -13,8 +14,8 @@ from betajax.data.batch import Batch, DataFlags
 from betajax.data.chunks import Chunks
 from betajax.data.devices import Placement
 from betajax.em.expectation import expect_rows
-from betajax.fitting.accelerated_em import candidate, update
-from betajax.fitting.degeneracy import mark_redundant, mark_unsound
+from betajax.fitting.degeneracy import mark_redundant
+from betajax.fitting.driver import add_on_host, run_pass_by_pass
 from betajax.fitting.em_state import transfer
 from betajax.fitting.inputs import Inputs, as_resolution, validate
 from betajax.fitting.options import FitOptions
@@ -26,8 +27,6 @@ from betajax.mixture import Mixture
 from betajax.mixture.density import sum_log_probs
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree, to_host
-
-_candidate, _update, _mark_unsound = program(candidate), program(update), program(mark_unsound)
 
 
 @program
@@ -54,38 +53,35 @@ def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOption
     inputs, devices = _validate_sample(seen, n_components, options), options.devices or [None]
     dtype, flags, placement = seen.rows.dtype, inputs.encoding.flags, Placement.over(devices)
 
-    def add_up(function: Callable[..., PyTree], mixture: Mixture, flags: DataFlags) -> PyTree:
-        total, weight, mixture = None, 0.0, to_host(mixture)
+    def checked_pieces() -> Iterator[Batch]:
+        weight = 0.0
         for _, batch in read_chunks(chunks, encoder, bounds, seen.rows):
             weight += batch.weights.sum()
             piece = batch._replace(weights=batch.weights / seen.unit)
-            piece = placement.put(piece.padded(encoder.padding, len(devices)))
-            part = _over_devices(placement, mixture, piece, flags, function=function)
-            part = jax.tree.map(lambda leaf: np.asarray(leaf, float), part)
-            total = part if total is None else jax.tree.map(np.add, total, part)
+            yield placement.put(piece.padded(encoder.padding, len(devices)))
         if not np.isclose(weight, seen.total_weight, rtol=1e-9, atol=0):
             raise ValueError("The source gave other rows when it was read again.")
-        return jax.tree.map(lambda leaf: np.asarray(leaf, dtype), total)
+
+    def add_up(function: Callable[..., PyTree], flags: DataFlags, mixture: Mixture) -> PyTree:
+        visit = functools.partial(_over_devices, placement, to_host(mixture), function=function)
+        return add_on_host((visit(piece, flags) for piece in checked_pieces()), dtype)
 
     problem = encode(inputs)
     state, sort = reach_maximum(key, inputs, problem, options.callback)
     state = transfer(state, dtype.type(seen.total_weight / seen.weights.sum()))
     problem = problem._replace(offset=np.zeros((), dtype))  # These passes include it.
-    while not state.stop.stopped:
-        stats = add_up(expect_rows, _candidate(problem, state)[0], flags)
-        state = _update(problem, inputs.rule, state, stats)
-        if options.callback is not None:
-            options.callback(1, float(problem.log_likelihood(state.iterate.statistics)))
+    expect = functools.partial(add_up, expect_rows, flags)
+    state = run_pass_by_pass(problem, state, inputs.rule, expect, options.callback)
 
     def loss(*mixtures: Mixture) -> np.ndarray:
-        before, after = (add_up(expect_rows, each, flags).log_likelihood for each in mixtures)
+        before, after = (expect(each).log_likelihood for each in mixtures)
         return before - after
 
-    state = mark_redundant(problem, _mark_unsound(problem, state), loss)
+    state = mark_redundant(problem, state, loss)
     result = finalise(inputs, state, sort, problem.offset)
     if not flags.ties:
         return result
-    exact = inputs.unit * add_up(sum_log_probs, result.mixture, flags.untied)
+    exact = inputs.unit * add_up(sum_log_probs, flags.untied, result.mixture)
     return result._replace(log_likelihood=jax.device_put(exact))
 
 

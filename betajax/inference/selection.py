@@ -1,6 +1,5 @@
 """A sweep over the number of components."""
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -21,10 +20,9 @@ from betajax.fitting.criteria import Criteria, score_fit, with_laplace_prior
 from betajax.fitting.inputs import Inputs, validate
 from betajax.fitting.options import Callback, FitOptions
 from betajax.fitting.problem import encode
-from betajax.fitting.result import FitResult, Status
+from betajax.fitting.result import FitResult, Status, trim
 from betajax.fitting.solve import solve
-from betajax.mixture import assemble
-from betajax.runtime.arrays import take
+from betajax.mixture.slots import loose_slots
 from betajax.runtime.tracing import to_host
 
 _CRITERIA = (*Criteria._fields, "cv")
@@ -81,8 +79,9 @@ def select(
     A degenerate fit, whose likelihood means nothing, is chosen only if all of them are. The sweep
     is compiled once, for the largest candidate. It does not work under `jit` or `vmap`.
 
-    On more than 4,096 rows, once a candidate has lost to a smaller one, those larger still get a
-    short search and a tolerance of 0.3 nats. One that wins even so is fitted again in full.
+    On more than 4,096 rows, or a few hundred with a copula or counts, once a candidate has lost to
+    a smaller one, those larger still get a short search and a tolerance of 0.3 nats. One that wins
+    even so is fitted again in full.
 
     Parameters
     ----------
@@ -143,7 +142,7 @@ def _sweep(
     options: FitOptions,
 ) -> Selection:
     # A sweep that may stop early pays for large shapes only if it reaches them.
-    slots = [max(sizes) if patience is None else min(max(sizes), _round_up(k)) for k in sizes]
+    slots = [max(sizes) if patience is None else min(max(sizes), loose_slots(k)) for k in sizes]
     inputs = validate(x, slots[0], options)
     problem, prior = encode(inputs), with_laplace_prior(options).prior(inputs.unit.dtype)
 
@@ -162,13 +161,13 @@ def _sweep(
             value = getattr(scores, criterion)
         # Among degenerate fits the smallest is the least misleading.
         usable = int(result.status) != Status.DEGENERATE and np.isfinite(value)
-        return _Candidate((value if usable else np.inf, size), _trim(result, size), scores, value)
+        return _Candidate((value if usable else np.inf, size), trim(result, size), scores, value)
 
     tried: list[_Candidate] = []
     best = 0
     for size, n_slots in zip(sizes, slots, strict=True):
         beaten = any(sizes[best] < other < size for other in sizes[: len(tried)])
-        rough = beaten and inputs.batch.x.shape[0] > SINGLE_BLOCK
+        rough = beaten and inputs.batch.x.shape[0] * inputs.family.hints.cost > SINGLE_BLOCK
         candidate = assess(size, n_slots, rough)
         if rough and candidate.rank < tried[best].rank:
             candidate = min(assess(size, n_slots, rough=False), candidate, key=lambda c: c.rank)
@@ -213,20 +212,3 @@ def _draw_folds(key: Array, weights: np.ndarray) -> np.ndarray:
     generator = np.random.default_rng([0xF01D, *np.ravel(jax.random.key_data(key))])
     copies = (weights if are_frequencies(weights, "auto") else weights > 0).astype(np.int64)
     return generator.multinomial(copies, [1 / _FOLDS] * _FOLDS).T / np.maximum(copies, 1)
-
-
-def _round_up(size: int) -> int:
-    return max(8, 2 ** (size - 1).bit_length())
-
-
-def _trim(result: FitResult, size: int) -> FitResult:
-    """Drop the components that were masked."""
-    mixture, stats = result.mixture, result.statistics
-    assert stats is not None
-    padded = to_host((mixture.weights, mixture.params, result.unsound, stats.counts, stats.sums))
-    weights, params, unsound, counts, sums = jax.device_put(take(padded, slice(size)))
-    return result._replace(
-        mixture=assemble(mixture.family, weights, params, mixture.cells),
-        unsound=unsound,
-        statistics=dataclasses.replace(stats, counts=counts, sums=sums),
-    )

@@ -14,6 +14,7 @@ from betajax.em.information import fitted_coordinates, information_product
 from betajax.em.inputs import ModelInputs, ModelOptions, validate_model
 from betajax.mixture import Mixture
 from betajax.mixture.coordinates import constrain, flat_coordinates
+from betajax.mixture.slots import first_components
 from betajax.runtime.arrays import where_leading
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
@@ -74,7 +75,7 @@ def standard_errors(
     -------
     StandardErrors
     """
-    inputs = validate_model(mixture, x, ModelOptions.among(locals()))
+    inputs = validate_model(mixture, x, ModelOptions.among(locals()), pad=True)
     if count_coordinates(mixture) > MAX_PARAMETERS:
         raise ValueError(
             f"The mixture has {count_coordinates(mixture):,} parameters, and standard errors are "
@@ -82,7 +83,14 @@ def standard_errors(
         )
     # A check for NaN would take an undetermined error for a fault.
     unknown = np.array(np.inf if jax.config.jax_debug_nans else np.nan, inputs.unit.dtype)
-    return _standard_errors(inputs, unknown)
+    k, constraints = mixture.n_components, inputs.constraints
+    if inputs.mixture.n_components == k:
+        return _standard_errors(inputs, unknown)
+    spare = np.arange(inputs.mixture.n_components) >= k
+    errors = _standard_errors(
+        inputs._replace(constraints=constraints._replace(fixed=spare)), unknown
+    )
+    return first_components(errors, k)
 
 
 @program
@@ -93,9 +101,12 @@ def _standard_errors(inputs: ModelInputs, unknown: Array) -> StandardErrors:
     sums = expect_rows(mixture, batch, flags).sums if flags.missing else None
     mask = fitted_coordinates(mixture, constraints, sums)
     identity = jnp.eye(len(point), dtype=point.dtype)
-    moves, flat, at_maximum = _one_sigma_moves(
-        jax.lax.map(information_product(inputs, mask), identity)
-    )
+    product = information_product(inputs, mask)
+
+    def information_row(unit: Array) -> Array:
+        return jax.lax.cond((mask & (unit > 0)).any(), product, lambda held: held, unit)
+
+    moves, flat, at_maximum = _one_sigma_moves(jax.lax.map(information_row, identity))
     if flags.missing:
         unfitted = fitted_coordinates(mixture, constraints) & ~mask
         moves = jnp.vstack([jnp.where(mask[None], moves, 0), unfitted.astype(point.dtype)])

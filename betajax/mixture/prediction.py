@@ -9,6 +9,7 @@ from betajax.data.validation import InvalidValueError
 from betajax.mixture import Mixture
 from betajax.mixture.density import score_rows
 from betajax.mixture.inputs import read_points
+from betajax.mixture.slots import with_spare_slots
 
 _VALUES_PER_CHUNK = 2**20
 
@@ -39,11 +40,12 @@ def predict(mixture: Mixture, x: Any, answer: str) -> np.ndarray:
     result = None
     for first in range(0, n, size):
         try:
-            evaluation = read_points(mixture, x[first : first + size], pad=True)
+            given, batch, flags = read_points(mixture, x[first : first + size], pad=True)
         except InvalidValueError as error:
             raise error.shifted(first) from None
         rows = min(size, n - first)
-        scores = np.asarray(score_rows(*evaluation, answer=answer))[:rows]
+        scores = np.asarray(score_rows(with_spare_slots(given, batch), batch, flags, answer=answer))
+        scores = scores[:rows] if scores.ndim == 1 else scores[:rows, : mixture.n_components]
         if result is None:
             result = np.empty((n, *scores.shape[1:]), scores.dtype)
         result[first : first + rows] = scores

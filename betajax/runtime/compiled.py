@@ -11,7 +11,8 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -20,7 +21,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.extend.mlir.passmanager import PassManager
 
 from betajax.runtime import store
-from betajax.runtime.fingerprint import fingerprint
+from betajax.runtime.fingerprint import count_cores, fingerprint
 
 T = TypeVar("T")
 
@@ -31,6 +32,7 @@ maps that Linux allows a process, and JAX crashes when they run out."""
 with jax.core.eval_context():
     _NO_TRACE = get_opaque_trace_state()
 
+_NUMPY = np.ndarray, np.generic
 _FOR_REPORTS = re.compile(r"_log_|logging|dump|traceback|compilation_cache|persistent_cache")
 _listener: contextvars.ContextVar[Callable[[], Any]] = contextvars.ContextVar("listener")
 
@@ -59,18 +61,36 @@ class Program(Generic[T]):
         if _needs_jit():
             return self._with_keywords(**static)(*args)
         leaves, structure = jax.tree.flatten(args)
-        key = self._function, structure, tuple(map(_type_of, leaves)), (*static.items(),)
-        key += (tuple(jax.config.values.values()),)
+        return self._executable(structure, leaves, static)(*leaves)
+
+    def in_threads(self, *shared: Any, parts: Sequence[np.ndarray]) -> list[T]:
+        """Return ``self(*shared, part)`` for `parts` of one type, on all the cores.
+
+        XLA runs a loop of small kernels on one core, but it runs calls from two threads on two.
+        """
+        if _needs_jit():
+            return [self(*shared, part) for part in parts]
+        leaves, structure = jax.tree.flatten((*shared, parts[0]))
+        executable, x64 = self._executable(structure, leaves, {}), jax.config.jax_enable_x64
+
+        def run(part: np.ndarray) -> T:
+            with jax.enable_x64(x64):  # The caller's setting may be its thread's own.
+                return jax.block_until_ready(executable(*leaves[:-1], part))
+
+        with ThreadPoolExecutor(count_cores()) as pool:
+            return list(pool.map(run, parts))
+
+    def _executable(self, structure: Any, leaves: list[Any], static: Any) -> jax.stages.Compiled:
+        call = self._function, structure, tuple(map(_type_of, leaves)), (*static.items(),)
+        key = call, (*jax.config.values.values(),)
         with _lock:
             if loaded := _loaded.get(key):
                 _loaded.move_to_end(key)
-        if not loaded:
-            loaded = _keep(key, self._build(key[:-1], structure, leaves, static))
-        return loaded.executable(*leaves)
+        return (loaded or _keep(key, self._build(call, structure, leaves, static))).executable
 
-    def _build(self, key: Any, structure: Any, leaves: list[Any], static: Any) -> _Loaded:
+    def _build(self, call: Any, structure: Any, leaves: list[Any], static: Any) -> _Loaded:
         settings = sorted(pair for pair in jax.config.values.items() if _affects_programs(pair[0]))
-        name = fingerprint(key, repr(settings))
+        name = fingerprint(call, repr(settings))
         if found := store.load(name):
             return _Loaded(*found)
         _listener.get(lambda: None)()
@@ -124,15 +144,11 @@ def _affects_programs(setting: str) -> bool:
 
 
 def _type_of(leaf: Any) -> Hashable:
-    if isinstance(leaf, np.ndarray | np.generic):
+    if (abstract := getattr(leaf, "aval", None)) is not None:
+        device = leaf.sharding if getattr(leaf, "committed", False) else None
+        return abstract.shape, abstract.dtype, abstract.weak_type, device
+    if isinstance(leaf, _NUMPY):
         return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), None
-    if isinstance(leaf, jax.Array):
-        return (
-            leaf.shape,
-            leaf.dtype,
-            jax.typeof(leaf).weak_type,
-            leaf.sharding if leaf.committed else None,
-        )
     return type(leaf)
 
 

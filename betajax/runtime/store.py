@@ -5,6 +5,7 @@ failure, from a read-only home to a corrupt entry, only means that the program i
 """
 
 import contextlib
+import copyreg
 import functools
 import hashlib
 import os
@@ -28,6 +29,12 @@ _UNKNOWN_SIZE = 2**21
 _MISREAD_FEATURE = re.compile(rb"\+(?=(?:avx512\w+|prefer-no-\w+),)")
 """From AVX-512 in an executable's list of features, JAX 0.10 infers two that no CPU has, and logs
 errors at every load. The list need not be checked, since an entry's name covers the CPU."""
+
+
+# JAX 0.12 compares this marker by identity. Pickled by value, it would give each result of a
+# stored program a type of its own, which `lax.cond` refuses.
+if repr(_MARKER := getattr(jax.core.ShapedArray((), np.float32), "layout", None)) == "AutoLayout":
+    copyreg.pickle(type(_MARKER), repr)
 
 
 def directory() -> Path | None:

@@ -33,6 +33,14 @@ def is_spread(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not is_traced(leaf) and not leaf.is_fully_replicated
 
 
+def is_on_host_cpu(*trees: PyTree) -> bool:
+    """Tell whether the leaves are concrete, and each lies on one CPU device."""
+    arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array)]
+    return not is_traced(arrays) and all(
+        [device.platform for device in array.devices()] == ["cpu"] for array in arrays
+    )
+
+
 def namespace(*trees: PyTree) -> Any:
     """Return `jax.numpy` if any leaf is traced or spread over devices, and `numpy` otherwise."""
     leaves = jax.tree.leaves(trees)

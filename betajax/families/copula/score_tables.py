@@ -18,7 +18,6 @@ from jax.typing import DTypeLike
 from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import half_widths
 from betajax.data.batch import DataFlags
-from betajax.data.blocks import SINGLE_BLOCK
 from betajax.runtime.tracing import AnyArray, namespace
 
 _FITTING_NODES, EXACT_NODES = 160, 1600
@@ -65,10 +64,10 @@ def _count_steps(cells: Cells) -> AnyArray:
 
 
 def has_few_levels(x: np.ndarray, cells: Cells) -> bool:
-    """Tell whether a table of levels would cover the rows, and be worth making."""
+    """Tell whether a table of levels would cover the rows."""
     n_steps = _count_steps(cells)[cells.varies]
     coarse = n_steps.size and ((n_steps > 1) & (n_steps < _LEVELS)).all()
-    if len(x) <= SINGLE_BLOCK or not coarse:
+    if not coarse:
         return False
     levels = x.T[cells.varies] * n_steps
     return bool((abs(levels - levels.round()) < 1e-3).all())

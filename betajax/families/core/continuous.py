@@ -53,13 +53,26 @@ class ContinuousFamily(GroupedFamily):
         """Return the matrix, (K, F), and the intercepts, (K,), that act on the features."""
         columns = [natural.parts.reshape(len(natural.parts), -1)]
         if encoding.flags.edges:
-            pairs, widths = self.edge_cells(natural.parts, encoding.cells)
-            a, b = jnp.moveaxis(jnp.where(pairs > 0, pairs, 1), -1, 0)
-            # Its gradient is the expected logarithm of a censored value, which EM needs.
-            columns.append(log_edge_integral(a, b, widths[None]) - jnp.log(widths)[None])
+            columns.append(self._edge_terms(natural.parts, encoding))
         if encoding.flags.missing:
             return jnp.hstack([*columns, natural.groups]), jnp.zeros_like(natural.groups[:, 0])
         return jnp.hstack(columns), natural.groups.sum(axis=1)
+
+    def _edge_terms(self, shapes: Array, encoding: Encoding) -> Array:
+        """Return the log of the kernel's mean over each edge cell, (K, E).
+
+        Its gradient is the expected logarithm of a censored value, which EM needs.
+        """
+        pairs, widths = self.edge_cells(shapes, encoding.cells)
+
+        def integrate() -> Array:
+            a, b = jnp.moveaxis(jnp.where(pairs > 0, pairs, 1), -1, 0)
+            return log_edge_integral(a, b, widths[None]) - jnp.log(widths)[None]
+
+        if not encoding.flags.edges_in_cells:
+            return integrate()
+        used = (encoding.cells.reach > 0).any()
+        return jax.lax.cond(used, integrate, lambda: jnp.zeros_like(pairs[..., 0]))
 
     def log_densities(self, coefficients: tuple[Array, Array], features: Array) -> Array:
         """Return the log-densities less the offset, (K, B)."""
@@ -75,6 +88,12 @@ class ContinuousFamily(GroupedFamily):
             sums = (responsibilities[:, None] * features[None]).sum(axis=-1)
             return sums, responsibilities.sum(axis=1)
         return super().pull_back(coefficients, features, responsibilities)
+
+    def total_log_density(
+        self, coefficients: tuple[Array, Array], gradient: tuple[Array, Array], _: Array
+    ) -> Array:
+        """Use that the log-densities are linear in the coefficients."""
+        return (coefficients[0] * gradient[0]).sum() + (coefficients[1] * gradient[1]).sum()
 
     def maximise(self, params: Array, sums: Natural, cells: Cells, prior: Prior) -> Array:
         """Solve for the shapes of each group that has rows enough. The others keep theirs."""

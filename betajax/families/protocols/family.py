@@ -73,6 +73,12 @@ class Family(Static, Parametrisation, Moments):
             responsibilities
         )[0]
 
+    def total_log_density(
+        self, coefficients: PyTree, gradient: PyTree, weighted_log_densities: Array
+    ) -> Array:
+        """Sum the last argument. A linear family can spare that, given `pull_back`'s `gradient`."""
+        return weighted_log_densities.sum()
+
     # The M-step
 
     @abc.abstractmethod

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.fitting.accelerated_em import advance, passes_per_stretch
+from betajax.fitting.accelerated_em import advance
+from betajax.fitting.driver import passes_per_stretch
 from betajax.fitting.em_state import EMState, initial_state, outranks
 from betajax.fitting.options import Callback
 from betajax.fitting.problem import Problem
