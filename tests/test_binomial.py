@@ -99,3 +99,13 @@ def test_saving(tmp_path):
 def test_probabilities_outside_the_unit_interval_are_refused():
     with pytest.raises(ValueError, match="must be probabilities"):
         bj.Mixture(bj.Binomial(), [1], [[1.5]])
+
+
+@pytest.mark.slow
+def test_a_component_without_trials_in_a_column_gets_that_columns_proportion():
+    rng = np.random.default_rng(0)
+    trials = np.repeat([[60, 40], [60, 0]], 100, axis=0)
+    successes = rng.binomial(trials, np.repeat([[0.1, 0.9], [0.9, 0.5]], 100, axis=0))
+    result = bj.fit(KEY, np.stack([successes, trials - successes], -1), 2, family=bj.Binomial())
+    assert result.status == bj.Status.CONVERGED
+    np.testing.assert_allclose(result.mixture.params[:, 1], successes[:, 1].sum() / 4000, atol=1e-3)

@@ -281,8 +281,9 @@ def test_a_table_of_levels_gives_the_statistics_of_the_grid(dtype):
     nudged = np.r_[x, [[0.5, 0.5]]].astype(dtype)
     assert not model.family.encoder.find_flags(nudged, model.cells).few_levels
 
-    whole, halves = bj.e_step(model, x), sum(bj.e_step(model, half) for half in np.split(x, 2))
-    for found, expected in zip(*map(jax.tree.leaves, (whole, halves)), strict=True):
+    levels = bj.e_step(model, x)
+    grid = bj.e_step(model, nudged, sample_weight=np.arange(len(nudged)) < len(x))
+    for found, expected in zip(*map(jax.tree.leaves, (levels, grid)), strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-4 * np.abs(expected).max())
 
 

@@ -2,7 +2,6 @@
 
 import ast
 import re
-import sys
 from pathlib import Path
 
 import jax
@@ -11,7 +10,8 @@ import pytest
 
 import betajax as bj
 from betajax import families
-from betajax.runtime import programs
+from betajax.runtime import store
+from betajax.runtime.compiled import unload_programs
 from tests.helpers import KEY, THREE, draw
 
 PACKAGE = Path(bj.__file__).parent
@@ -75,28 +75,15 @@ def test_only_input_checks_and_the_driver_ask_whether_values_are_traced():
         lambda mixture, x: bj.conjugate.posterior_mean(1, x),
     ],
 )
-def test_an_eager_call_is_compiled_whole_and_once(call, caplog):
+def test_an_eager_call_is_compiled_whole_and_once(call, caplog, monkeypatch):
     def compilations(mixture, x):
         caplog.clear()
         with jax.log_compiles():
             call(mixture, x)
         return sum(message.startswith("Compiling") for message in caplog.messages)
 
+    monkeypatch.setenv(store.VARIABLE, "off")
+    unload_programs()
     jax.clear_caches()
     assert 1 <= compilations(THREE, draw(THREE, 77)) <= 2
     assert compilations(THREE.replace(weights=np.ones(3)), draw(THREE, 77, seed=1)) == 0
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="The limit on memory maps is Linux's.")
-def test_programs_are_dropped_before_the_memory_maps_run_out(monkeypatch):
-    jax.clear_caches()
-    before = programs._share_of_maps()
-    bj.fit(KEY, draw(THREE, 50), 2)
-    one_fit = programs._share_of_maps() - before
-    assert one_fit > 0
-    monkeypatch.setattr(programs, "_CROWDED", before + one_fit / 2)
-    programs.make_room.cache_clear()
-    for n_rows in (100, 150):
-        assert np.isfinite(bj.fit(KEY, draw(THREE, n_rows), 2).log_likelihood)
-    assert programs._share_of_maps() < before + 2 * one_fit

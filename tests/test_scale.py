@@ -12,9 +12,11 @@ import pytest
 
 import betajax as bj
 from betajax.data import chunks
+from betajax.fitting.settings import EM
 from betajax.fitting.survey import survey
+from betajax.runtime import compiled
 from tests import local_devices
-from tests.helpers import KEY, ROUNDED, THREE, assert_recovers, draw
+from tests.helpers import KEY, ROUNDED, THREE, assert_recovers, beta_log_prob, draw
 
 X = draw(ROUNDED, 200_000).round(2)
 ROOT = Path(__file__).parents[1]
@@ -88,3 +90,20 @@ def test_estimators_jit_and_chunks_on_two_devices_give_the_single_device_fit():
     output = subprocess.check_output(command, env=TWO_DEVICES, cwd=ROOT, timeout=600)
     expected = float(bj.fit(KEY, local_devices.X, 3).log_likelihood)
     assert list(map(float, output.split())) == pytest.approx([expected] * 3, abs=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_passes_in_threads_give_the_fit_of_one_loop_on_any_number_of_cores(monkeypatch, dtype):
+    x = draw(THREE, 20_000).astype(dtype)
+    in_one_loop = bj.fit(KEY, x, 3)
+    monkeypatch.setattr(EM, "work_per_thread", 1)
+    fits, passes = [], []
+    for n_cores in (1, 5):
+        monkeypatch.setattr(compiled, "count_cores", lambda n=n_cores: passes.append(1) or n)
+        fits.append(bj.fit(KEY, x, 3))
+    assert len(passes) == 2 * fits[0].n_iter
+    np.testing.assert_array_equal(fits[0].mixture.params, fits[1].mixture.params)
+    np.testing.assert_allclose(fits[0].mixture.params, in_one_loop.mixture.params, rtol=1e-3)
+    expected = beta_log_prob(fits[0].mixture, x.astype(float)).sum()
+    assert fits[0].log_likelihood == pytest.approx(expected, rel=1e-5)

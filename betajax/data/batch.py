@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from betajax.data.blocks import pad_rows, padded_size, split_rows
+from betajax.runtime.arrays import aligned_empty
 from betajax.runtime.tracing import AnyArray, PyTree
 
 
@@ -33,8 +33,8 @@ class Batch(NamedTuple):
         """Add rows of weight zero to concrete data, up to one of a few sizes."""
         n = self.x.shape[0]
         size = multiple * padded_size(-(-n // multiple))
-        weights = np.zeros(size, self.x.dtype)
-        weights[:n] = 1 if self.weights is None else self.weights
+        weights = aligned_empty((size,), self.x.dtype)
+        weights[:n], weights[n:] = 1 if self.weights is None else self.weights, 0
         x, log_priors = pad_rows((self.x, self.log_priors), size, (padding, 0))
         return Batch(x, weights, None, log_priors)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.runtime.arrays import take
+from betajax.runtime.arrays import aligned_empty, take
 from betajax.runtime.tracing import AnyArray, PyTree, namespace
 
 SINGLE_BLOCK = 4096
@@ -74,8 +74,11 @@ def pad_rows(rows: PyTree, n: int, padding: PyTree = 0) -> PyTree:
             return dataclasses.replace(x, shape=(n, x.shape[1]))
         if len(x) == n:
             return x
-        xp = np if isinstance(x, np.ndarray) else jnp
-        return xp.concatenate([x, xp.full((n - len(x), *x.shape[1:]), value, x.dtype)])
+        if not isinstance(x, np.ndarray):
+            return jnp.concatenate([x, jnp.full((n - len(x), *x.shape[1:]), value, x.dtype)])
+        padded = aligned_empty((n, *x.shape[1:]), x.dtype)
+        padded[: len(x)], padded[len(x) :] = x, value
+        return padded
 
     return map_with_padding(pad, rows, padding)
 

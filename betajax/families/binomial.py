@@ -88,7 +88,12 @@ class Binomial(Family):
         """Return the proportions of successes. A column without trials keeps its probability."""
         trials = sums.sum(axis=-1) + 2 * prior.shape
         fitted = (sums[..., 0] + prior.shape) / jnp.where(trials > 0, trials, 1)
-        return jnp.where(trials > 0, _clip(fitted), params)
+        return jnp.where(_is_tried(sums) & (trials > 0), _clip(fitted), params)
+
+    def pool(self, params: Array, sums: Array, cells: Cells, prior: Prior) -> Array:
+        """Give a component without trials in a column the proportion of that whole column."""
+        whole = sums.sum(axis=0, keepdims=True) + 0.5
+        return jnp.where(_is_tried(sums), params, whole[..., 0] / whole.sum(axis=-1))
 
     def start(
         self, features: Table, responsibilities: Array, weights: Array, encoding: Encoding
@@ -120,6 +125,12 @@ class Binomial(Family):
     def sample(self, key: Array, params: Array, total_count: Array | None) -> Array:
         """Draw one row of counts from each of the components in `params`."""
         return draw_counts(key, jnp.stack([params, 1 - params], axis=-1), total_count)
+
+
+def _is_tried(sums: Array) -> Array:
+    """Tell where a component has half a trial, or is so small that no column has many more."""
+    trials = sums.sum(axis=-1)
+    return trials >= jnp.minimum(0.5, 0.6 * trials.max(axis=1, keepdims=True))
 
 
 def _clip(probabilities: Array) -> Array:

@@ -81,7 +81,8 @@ def reach_maximum(
     if inputs.constraints.fixed is not None:
         return warm, np.False_
     in_doubt = _in_doubt(problem, inputs.init, warm)
-    return only_if(in_doubt, lambda: _better_of(afresh(), warm, unlabelled), (warm, np.False_))
+    kept: tuple[EMState, AnyArray] = warm, np.False_
+    return only_if(in_doubt, lambda: _better_of(afresh(), warm, unlabelled), kept)
 
 
 def _finish(

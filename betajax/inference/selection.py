@@ -23,7 +23,7 @@ from betajax.fitting.problem import encode
 from betajax.fitting.result import FitResult, Status, trim
 from betajax.fitting.solve import solve
 from betajax.mixture.slots import loose_slots
-from betajax.runtime.tracing import to_host
+from betajax.runtime.tracing import AnyArray, to_host
 
 _CRITERIA = (*Criteria._fields, "cv")
 _FOLDS = 5
@@ -180,7 +180,7 @@ def _sweep(
     return Selection(fits[best], sizes[best], sizes[: len(fits)], fits, table, losses)
 
 
-def _score(result: FitResult, inputs: Inputs, prior: Prior) -> tuple[Criteria, np.ndarray]:
+def _score(result: FitResult, inputs: Inputs, prior: Prior) -> tuple[Criteria, AnyArray]:
     """Return the criteria of a fit on the rows of `inputs`, and the log-likelihood."""
     constraints = inputs.constraints._replace(prior=prior)
     given = result.mixture, inputs.batch, inputs.encoding.flags, constraints, inputs.unit

@@ -14,6 +14,14 @@ from betajax.runtime.tracing import AnyArray, namespace
 T = TypeVar("T")
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return an array that starts at a multiple of 64 bytes, which JAX uses without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    first = -memory.ctypes.data % 64
+    return memory[first : first + size].view(dtype).reshape(shape)
+
+
 def is_count(values: AnyArray) -> AnyArray:
     """Tell which values are finite whole numbers ≥ 0."""
     return (values == abs(values.round())) & (values < math.inf)

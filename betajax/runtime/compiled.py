@@ -56,7 +56,7 @@ class Program(Generic[T]):
             lambda **static: jax.jit(_named(functools.partial(function, **static), function))
         )
 
-    def __call__(self, *args: Any, **static: Hashable) -> T:
+    def __call__(self, *args: Any, **static: Any) -> T:
         """Run the executable for these types of arguments, or stage the call into a trace."""
         if _needs_jit():
             return self._with_keywords(**static)(*args)
@@ -143,7 +143,7 @@ def _affects_programs(setting: str) -> bool:
     return not _FOR_REPORTS.search(setting)
 
 
-def _type_of(leaf: Any) -> Hashable:
+def _type_of(leaf: Any) -> Any:
     if (abstract := getattr(leaf, "aval", None)) is not None:
         device = leaf.sharding if getattr(leaf, "committed", False) else None
         return abstract.shape, abstract.dtype, abstract.weak_type, device
@@ -164,8 +164,9 @@ def _options() -> dict[str, Any]:
     """Return the compiler's options for a CPU, less those that the user has set."""
     if jax.default_backend() != "cpu":
         return {}
-    # Level 1 compiles a fifth faster than the default, and its loops are as quick.
-    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    # Level 1 compiles a little faster than the default, and its loops are as quick.
+    hasty = jax.config.values.get("jax_disable_most_optimizations")
+    options: dict[str, Any] = {} if hasty else {"xla_backend_optimization_level": 1}
     if store.IS_JAX_0_10:
-        options["xla_cpu_use_fusion_emitters"] = False
+        options["xla_cpu_use_fusion_emitters"] = False  # The older ones take 40% less time.
     return {name: v for name, v in options.items() if name not in os.environ.get("XLA_FLAGS", "")}

@@ -58,8 +58,9 @@ def load(name: str | None) -> tuple[jax.stages.Compiled, int] | None:
             if private and checksum == _checksum(path, payload):
                 if b"lapack_" in payload:
                     _load_lapack()
+                code, in_tree, out_tree = pickle.loads(payload)
                 executable = serialize_executable.deserialize_and_load(
-                    *pickle.loads(payload), execution_devices=jax.devices()[:1]
+                    code, in_tree, out_tree, execution_devices=jax.devices()[:1]
                 )
                 with contextlib.suppress(OSError):
                     os.utime(path)  # The entries that were used least recently go first.

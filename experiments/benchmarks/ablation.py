@@ -14,6 +14,7 @@ import betajax as bj
 from betajax.fitting.settings import EM, SEARCH
 from experiments import report
 from experiments.benchmarks.problems import Design, random_problem
+from experiments.benchmarks.timing import forget_programs
 
 FIRST_SEED = 8000
 LINE = [Design(bj.Beta(), kind, 3000, 1, 4) for kind in ("overlapping", "1% weight", "U and J")]
@@ -49,7 +50,7 @@ STUDIES: list[tuple[list[Design], int, dict[str, tuple[type, dict[str, Any]]]]] 
 
 def _figures(problems: list[tuple[bj.Mixture, np.ndarray]], guided: np.ndarray) -> list[str]:
     """Fit every problem with freshly compiled programs, and compare with the `guided` fits."""
-    jax.clear_caches()
+    forget_programs()
     reached, seconds = [], []
     for seed, (truth, x) in enumerate(problems):
         start = time.process_time()

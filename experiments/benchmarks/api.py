@@ -24,7 +24,7 @@ from tqdm import tqdm
 import betajax as bj
 from betajax import conjugate
 from experiments import report
-from experiments.benchmarks.timing import best_time, overlapping
+from experiments.benchmarks.timing import best_time, forget_programs, overlapping
 
 KEY = jax.random.key(0)
 RIVAL, GAUSSIAN = "nongaussian-mixtures", "`GaussianMixture`"
@@ -297,7 +297,7 @@ def without_rows(folder: Path) -> Iterator[Case]:
 
 def measure(case: Case) -> list[str]:
     """Return the seconds of a first call, the warm milliseconds, and the ratio to the peer."""
-    jax.clear_caches()
+    forget_programs()
     start = time.perf_counter()
     jax.block_until_ready(case.ours())
     cold, warm = time.perf_counter() - start, best_time(case.ours, budget=1)[0]

@@ -14,6 +14,16 @@ import jax
 import numpy as np
 import psutil
 
+from betajax.runtime import store
+from betajax.runtime.compiled import unload_programs
+
+
+def forget_programs() -> None:
+    """Make the next call compile, and keep its programs off the disk."""
+    os.environ[store.VARIABLE] = "off"
+    unload_programs()
+    jax.clear_caches()
+
 
 def best_time(work: Callable[[], Any], repeats: int = 5, budget: float = 2.0) -> tuple[float, Any]:
     """Return the least of a few warm timings, in seconds, and the result."""

@@ -10,7 +10,7 @@ from jax import Array
 from betajax.families.copula.normal_scores import normal_tail
 
 _CHUNKS = 12
-_FEW_ROWS = 1024
+_FEW_ROWS = 1152
 _FEW_COLUMNS = 4
 
 

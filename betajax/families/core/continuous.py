@@ -83,8 +83,11 @@ class ContinuousFamily(GroupedFamily):
         self, coefficients: tuple[Array, Array], features: Array, responsibilities: Array
     ) -> tuple[Array, Array]:
         """Return the weighted sums of the features, (K, F), and of the rows, (K,)."""
-        # For one column and a few components, XLA's matrix product is mostly overhead.
-        if len(features) == 2 and 1 < len(responsibilities) <= 4 and features.dtype == jnp.float64:
+        # For one column and a few components, or a few rows, XLA's product is mostly overhead.
+        thin = len(features) == 2 and 1 < len(responsibilities) <= 4
+        if (
+            thin or len(features) * responsibilities.size <= 6000
+        ) and features.dtype == jnp.float64:
             sums = (responsibilities[:, None] * features[None]).sum(axis=-1)
             return sums, responsibilities.sum(axis=1)
         return super().pull_back(coefficients, features, responsibilities)
