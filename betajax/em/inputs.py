@@ -74,11 +74,11 @@ class ModelInputs(NamedTuple):
 
 
 def validate_model(
-    mixture: Mixture, x: Any, options: ModelOptions, pad: bool = False
+    mixture: Mixture, x: Any, options: ModelOptions, pad: bool = False, spare_slots: bool = False
 ) -> ModelInputs:
     """Check rows and options against a mixture, whose components of weight zero are not in use.
 
-    With `pad`, the rows and the components are filled up to sizes that many calls share.
+    With `pad` the rows, and with `spare_slots` the components, are filled up to a common size.
     """
     (mixture, batch, flags), unit = read_rows(
         mixture,
@@ -90,7 +90,7 @@ def validate_model(
         clean=options.clean,
         pad=pad,
     )
-    if pad and options.fixed is None:
+    if spare_slots and options.fixed is None:
         mixture = with_spare_slots(mixture, batch)
     constraints = options.constraints(mixture.weights != 0, batch.x.dtype)
     return ModelInputs(mixture, batch, flags, constraints, unit)

@@ -83,7 +83,7 @@ def criteria(
     Criteria
     """
     options = with_laplace_prior(ModelOptions.among(locals()))
-    return score_fit(validate_model(mixture, x, options, pad=True))[0]
+    return score_fit(validate_model(mixture, x, options, pad=True, spare_slots=True))[0]
 
 
 def with_laplace_prior(options: ModelOptions) -> ModelOptions:

@@ -164,10 +164,10 @@ def _sweep(
         return _Candidate((value if usable else np.inf, size), trim(result, size), scores, value)
 
     tried: list[_Candidate] = []
-    best = 0
+    best, work = 0, inputs.batch.x.shape[0] * inputs.family.hints.cost
     for size, n_slots in zip(sizes, slots, strict=True):
         beaten = any(sizes[best] < other < size for other in sizes[: len(tried)])
-        rough = beaten and inputs.batch.x.shape[0] * inputs.family.hints.cost > SINGLE_BLOCK
+        rough = beaten and work > SINGLE_BLOCK
         candidate = assess(size, n_slots, rough)
         if rough and candidate.rank < tried[best].rank:
             candidate = min(assess(size, n_slots, rough=False), candidate, key=lambda c: c.rank)

@@ -75,7 +75,7 @@ def standard_errors(
     -------
     StandardErrors
     """
-    inputs = validate_model(mixture, x, ModelOptions.among(locals()), pad=True)
+    inputs = validate_model(mixture, x, ModelOptions.among(locals()), pad=True, spare_slots=True)
     if count_coordinates(mixture) > MAX_PARAMETERS:
         raise ValueError(
             f"The mixture has {count_coordinates(mixture):,} parameters, and standard errors are "
