@@ -26,7 +26,7 @@ nav:
   - index.md
   - Models: [models.md, choosing.md, data.md, fitting.md, counts.md, copula.md]
   - Using a fit: [questions.md, plots.md, saving.md, classification.md, segmentation.md, recipes.md]
-  - JAX: [pipelines.md, scale.md, custom.md]
+  - JAX: [pipelines.md, scale.md, compilation.md, custom.md]
   - Mathematics: [conjugate.md, special.md]
   - Measurements: [results.md, benchmarks.md]
   - Reference: [api.md, migrating.md, contributing.md]

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import settings
 
 from betajax.runtime import store
-from betajax.runtime.compiled import unload_programs
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -19,6 +18,9 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Keep the tests' programs out of the user's cache. Workers inherit the directory."""
+    if config.option.markexpr == "not slow":
+        # The quick tests run each program a few times on little data, so optimising does not pay.
+        jax.config.update("jax_disable_most_optimizations", True)
     if store.VARIABLE not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="betajax-tests-")
         config.add_cleanup(folder.cleanup)
@@ -39,4 +41,3 @@ def _bound_compiled_programs():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
-        unload_programs()

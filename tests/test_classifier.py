@@ -91,6 +91,7 @@ def test_weights_are_frequencies_and_a_weightless_class_is_dropped(fitted):
     np.testing.assert_allclose(ill.log_likelihood_, 3 * unweighted.log_likelihood_, atol=0.01)
 
 
+@pytest.mark.slow
 def test_weights_are_routed_through_a_pipeline():
     X, y = draw(0)
     weights = np.where(y == "ill", 3, 1)
@@ -117,6 +118,7 @@ def test_a_column_that_is_constant_within_a_class_is_evidence_but_no_veto():
 
 
 @pytest.mark.parametrize("n_seen", [(0, 500), (2, 500), (3, 4)])
+@pytest.mark.slow
 def test_a_column_that_a_class_lacks_is_no_evidence(n_seen):
     rng, y = np.random.default_rng(0), np.arange(1000) % 2
     complete = np.c_[rng.beta(4 + 4 * y, 8 - 4 * y), rng.beta(5, 5, 1000)]

@@ -177,6 +177,7 @@ def fitted(rounded):
     return bj.CopulaBetaMixture(2, random_state=0).fit(rounded)
 
 
+@pytest.mark.slow
 def test_fit_with_ties_edges_and_a_constant_column(fitted, rounded, parts):
     assert (rounded[:, 0] == 0).sum() > 30
     assert fitted.converged_
@@ -333,6 +334,7 @@ def test_float32_fits_edge_values_as_float64_does():
     ("shrinkage", "options"),
     [(0.25, {"shape_prior": (2, 1)}), pytest.param(50, {}, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_em_steps_rise_to_the_penalised_optimum(shrinkage, options):
     x, key = scipy_draw(np.random.default_rng(0), SHAPES[1], 0.8, 200), jax.random.key(0)
     family = bj.CopulaBeta(shrinkage)
@@ -346,6 +348,7 @@ def test_em_steps_rise_to_the_penalised_optimum(shrinkage, options):
     np.testing.assert_allclose(stepped.params.correlation, best.params.correlation, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_online_step_obeys_the_prior_on_the_weights():
     x = scipy_draw(np.random.default_rng(0), SHAPES[1], 0.6, 200)
     stepped, running = bj.online_step(mixture(), None, x, weight_concentration_prior=1000)

@@ -64,6 +64,7 @@ def test_no_overdispersion_gives_finite_shapes_and_the_multinomial_likelihood():
     assert result.log_likelihood > limit - 0.05
 
 
+@pytest.mark.slow
 def test_large_totals_reach_the_optimum_and_keep_their_digits_in_float32():
     successes = np.random.default_rng(0).binomial(100_000, 0.3, 4000)
     x = np.c_[successes, 100_000 - successes]

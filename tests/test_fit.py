@@ -130,6 +130,7 @@ def test_too_few_distinct_rows_are_degenerate_but_finite(x, k):
     assert is_finite(result)
 
 
+@pytest.mark.slow
 def test_a_component_that_adds_nothing_is_degenerate():
     for key in jax.random.split(KEY, 100):
         result = bj.fit(key, [0.02, 0.03, 0.05, 0.06, 0.93, 0.95, 0.97], 3)

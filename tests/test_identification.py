@@ -9,6 +9,8 @@ from sklearn.metrics import adjusted_rand_score
 import betajax as bj
 from tests.helpers import KEY, SIMPLEX, THREE, beta_log_prob, draw
 
+pytestmark = pytest.mark.slow
+
 NULL_AND_SIGNAL = bj.Mixture(bj.Beta(), [0.5, 0.5], [[[1, 1]], [[0.3, 20]]])
 
 

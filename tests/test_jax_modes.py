@@ -36,6 +36,7 @@ def test_float64_data_keeps_its_distance_to_the_bounds_in_32_bit_mode(shapes):
     np.testing.assert_allclose(scores, stats.beta.logpdf(x, *found), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_eager_calls_pass_the_check_for_nan():
     with jax.debug_nans(True):
         result = bj.fit(KEY, X, 3)

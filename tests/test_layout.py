@@ -11,7 +11,6 @@ import pytest
 import betajax as bj
 from betajax import families
 from betajax.runtime import store
-from betajax.runtime.compiled import unload_programs
 from tests.helpers import KEY, THREE, draw
 
 PACKAGE = Path(bj.__file__).parent
@@ -83,7 +82,6 @@ def test_an_eager_call_is_compiled_whole_and_once(call, caplog, monkeypatch):
         return sum(message.startswith("Compiling") for message in caplog.messages)
 
     monkeypatch.setenv(store.VARIABLE, "off")
-    unload_programs()
     jax.clear_caches()
     assert 1 <= compilations(THREE, draw(THREE, 77)) <= 2
     assert compilations(THREE.replace(weights=np.ones(3)), draw(THREE, 77, seed=1)) == 0

@@ -82,6 +82,7 @@ def test_quantiles_invert_the_tails(log_shapes, weight):
     assert_inverts(10 ** np.reshape(log_shapes, (2, 2)), [weight, 1 - weight])
 
 
+@pytest.mark.slow
 def test_derivatives_of_quantiles_and_tails():
     p = np.array([0, 1e-9, 0.2, 0.6, 1 - 1e-9, 1])
 
@@ -134,6 +135,7 @@ def eager_and_traced(ask, mixture, x, **options):
     return np.array([answers[0], answers[1]], float)
 
 
+@pytest.mark.slow
 def test_float64_probabilities_keep_their_tails_in_single_precision():
     shapes, p = [[60, 5e7], [2, 3]], np.array([1e-300, 1e-60, 0.3, 1 - 1e-9, 1 - 1e-15])
     for x in eager_and_traced(ppf, one_column(shapes, [1, 0]), p):
@@ -146,6 +148,7 @@ def test_float64_probabilities_keep_their_tails_in_single_precision():
     assert_allclose(mixed(stats.beta.sf, x, shapes), 1 - p, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_float64_points_keep_their_distance_from_the_bounds_in_single_precision():
     shapes, x = [[0.01, 2], [3, 0.1]], np.array([-1e-60, 1e-300, 1e-60, 1 - 1e-9, 1 + 1e-9])
     for ask, exact in [(cdf, stats.beta.cdf), (sf, stats.beta.sf)]:

@@ -8,6 +8,8 @@ import optax
 import pytest
 
 import betajax as bj
+from betajax.runtime import compiled
+from betajax.runtime.arrays import take
 from tests.helpers import KEY, ROUNDED, THREE, assert_recovers, draw
 
 TWO = bj.Mixture(bj.Beta(), [0.4, 0.6], [[[2, 9]], [[8, 3]]])
@@ -30,6 +32,7 @@ def test_each_member_of_a_batch_is_fitted_as_if_alone():
         assert found.log_likelihood == pytest.approx(float(alone.log_likelihood))
 
 
+@pytest.mark.slow
 def test_a_scan_of_warm_starts_survives_bad_batches():
     batches = np.stack([draw(TWO, 500, seed) for seed in range(5)]).astype(np.float32)
     batches[1, 0], batches[3] = -1, 0.5
@@ -77,6 +80,7 @@ def test_samples_are_differentiable_in_the_shapes():
     )
 
 
+@pytest.mark.slow
 def test_optax_trains_a_mixture_to_the_same_optimum():
     x, optimizer = draw(TWO, 128), optax.adam(0.05)
 
@@ -120,3 +124,30 @@ def test_a_traced_label_that_names_no_component_is_invalid_input():
     labels[:, 0] = 1, 2
     results = jax.vmap(lambda labels: bj.fit(KEY, x, 2, labels=labels))(labels)
     assert results.status.tolist() == [bj.Status.CONVERGED, bj.Status.INVALID_INPUT]
+
+
+@pytest.mark.slow
+def test_a_bare_vmap_uses_threads_and_gives_each_member_its_own_fit(monkeypatch):
+    batch = np.stack([draw(THREE, 400, seed) for seed in range(4)])
+    batch[1, :9, 0], batch[2, :40, 1], batch[3, 0, 0] = 0, np.nan, 7
+    keys, pools = jax.random.split(KEY, 4), []
+    monkeypatch.setattr(compiled, "count_cores", lambda: pools.append(1) or 3)
+    fit_all = jax.vmap(lambda key, x: bj.fit(key, x, 3, tol=1e-8))
+    results, in_turn = fit_all(keys, batch), jax.jit(fit_all)(keys, batch)
+    assert len(pools) == 1
+    assert results.status.tolist() == in_turn.status.tolist() == [0, 0, 0, bj.Status.INVALID_INPUT]
+    np.testing.assert_allclose(results.mixture.params, in_turn.mixture.params, rtol=1e-4)
+    alone = [bj.log_likelihood(take(results.mixture, i), batch[i]) for i in range(3)]
+    np.testing.assert_allclose(results.log_likelihood[:3], alone)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_batch_of_fits_matches_a_finite_difference():
+    batch = np.random.default_rng(0).beta(2, 3, (2, 60))
+
+    def total(x):
+        return jax.vmap(lambda v: bj.fit(KEY, v, 1, tol=1e-12))(x).mixture.params.sum()
+
+    nudge = 1e-5 * (np.arange(120).reshape(2, 60) == 70)
+    expected = (total(batch + nudge) - total(batch - nudge)) / 2e-5
+    assert jax.grad(total)(batch)[1, 10] == pytest.approx(float(expected), rel=1e-3)

@@ -22,6 +22,7 @@ def padded(x, n=N):
 
 @pytest.mark.parametrize("truth", [ROUNDED, U_SHAPED])
 @pytest.mark.parametrize("levels", [100, 255, 1000])
+@pytest.mark.slow
 def test_rounded_mixtures_are_recovered(truth, levels):
     x = (draw(truth, N) * levels).round() / levels
     result = bj.fit(KEY, x, 3)
@@ -139,6 +140,7 @@ def test_edge_cells(values, width, reach):
         bj.Mixture(bj.MultivariateBeta(), [0.5, 0.5], [[0.4, 3, 6], [9, 0.5, 4]]),
     ],
 )
+@pytest.mark.slow
 def test_rounded_zeros_in_the_other_families(truth):
     x = draw(truth, 4000).round(2)
     assert (x == 0).any(axis=1).mean() > 0.15
@@ -188,6 +190,7 @@ def test_small_compositions(x):
     assert result.status == bj.Status.CONVERGED
 
 
+@pytest.mark.slow
 def test_gaps_and_constant_columns_are_left_out():
     x = draw(THREE, 4000)
     x[np.random.default_rng(0).random(x.shape) < 0.2] = np.nan
@@ -204,6 +207,7 @@ def test_gaps_and_constant_columns_are_left_out():
     np.testing.assert_allclose(bj.responsibilities(result.mixture, wide)[-1], found.weights)
 
 
+@pytest.mark.slow
 def test_a_two_valued_column_does_not_collapse_the_fit():
     x = np.c_[draw(THREE, 4000), np.where(np.arange(4000) == 7, 0.6, 0.5)]
     result = bj.fit(KEY, x, 3)
@@ -231,6 +235,7 @@ def test_twelve_arrays_of_thousands_of_probes_fit_with_their_gaps(data_dir):
 
 
 class TestFloat32:
+    @pytest.mark.slow
     def test_large_concentrations_end_where_float64_does(self):
         truth = bj.Mixture(bj.Beta(), [0.3, 0.3, 0.4], [[[2, 20]], [[5000, 5000]], [[8000, 2000]]])
         x = draw(truth, N).astype(np.float32)
@@ -247,6 +252,7 @@ class TestFloat32:
         assert is_finite(result)
         assert bj.mean(result.mixture)[0] == pytest.approx(0.70025, abs=1e-6)
 
+    @pytest.mark.slow
     def test_a_long_run_on_ties_gives_no_nan(self):
         x = np.float32([0.3] * 20 + [0.6, 0.7, 0.8])
         assert is_finite(bj.fit(KEY, x, 3, tol=0, max_iter=2000))

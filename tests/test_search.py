@@ -9,6 +9,8 @@ from experiments.benchmarks.problems import Design, random_problem
 from experiments.benchmarks.reliability import shortfall
 from tests.helpers import KEY, THREE, draw
 
+pytestmark = pytest.mark.slow
+
 BACKGROUND = bj.Mixture(bj.Beta(), [0.3, 0.2, 0.5], [[[6, 14]], [[1, 1]], [[7, 3]]])
 
 
@@ -32,7 +34,6 @@ def test_a_wide_background_is_found_with_every_key():
             assert bj.fit(key, x, 3).log_likelihood > guided - 0.1
 
 
-@pytest.mark.slow
 def test_a_wide_background_is_one_component():
     for seed in range(8):
         assert bj.select(KEY, draw(BACKGROUND, 10_000, seed), range(1, 7)).n_components == 3

@@ -91,6 +91,7 @@ def test_features_ignore_dtype_and_exposure():
         np.testing.assert_array_equal(patch_features(other, max_patches=50), expected)
 
 
+@pytest.mark.slow
 def test_the_prior_recovers_segments_from_noise():
     truth = scene()
     images = 0.3 + 0.2 * truth + np.random.default_rng(0).normal(0, 0.1, (6, *truth.shape))
@@ -108,6 +109,7 @@ def test_clean_borders_are_found_to_the_pixel(zoom):
     assert np.mean(labels != truth) < 0.002
 
 
+@pytest.mark.slow
 def test_texture_parts_regions_of_one_mean():
     rough = np.arange(32) >= 16
     image = 0.5 + np.random.default_rng(0).normal(size=(32, 32)) * np.where(rough, 0.15, 0.01)

@@ -29,6 +29,7 @@ def test_criteria_follow_their_formulas():
     np.testing.assert_allclose(doubled, bj.criteria(THREE, np.tile(x[:500], (2, 1))))
 
 
+@pytest.mark.slow
 def test_message_length_finds_the_true_number_of_separated_components():
     right = []
     for seed in range(20):

@@ -163,6 +163,7 @@ def test_betaincinv_derivatives_match_finite_differences():
     ],
     ids=["reverse", "forward"],
 )
+@pytest.mark.slow
 def test_second_derivatives_match_mpmath(second_derivatives, orders):
     points = np.array([[2, 5, 0.3], [0.1, 3, 0.05], [4, 0.01, 0.9], [30, 20, 0.7], [1, 1, 0.5]])
 

@@ -13,10 +13,11 @@ from scipy import special
 
 import betajax as bj
 from betajax.runtime import compiled, fingerprint, store
-from betajax.runtime.compiled import on_compilation, unload_programs
+from betajax.runtime.compiled import on_compilation
 from tests.helpers import KEY, THREE, beta_log_prob, draw
 from tests.kumaraswamy import Kumaraswamy
 
+ROOT = Path(bj.__file__).parents[1]
 X = draw(THREE, 20)
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no permission bits.")
 
@@ -24,14 +25,14 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no permi
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv(store.VARIABLE, str(tmp_path / "programs"))
-    unload_programs()
+    compiled._memory.cache_clear()
     return tmp_path / "programs"
 
 
 def compiles(call=lambda: bj.log_prob(THREE, X), expected=None):
     """Call as a new process would, check the answer, and tell whether that took a compilation."""
     events = []
-    unload_programs()
+    compiled._memory.cache_clear()
     with on_compilation(lambda: events.append(1)):
         found = call()
     np.testing.assert_allclose(
@@ -153,6 +154,34 @@ def test_a_users_family_is_not_stored(folder):
     assert not folder.exists()
 
 
+@pytest.mark.slow
+def test_clearing_jaxs_caches_reaches_the_programs(folder):
+    shift = 0
+
+    class Shifted(Kumaraswamy):
+        def log_density(self, params, x):
+            return super().log_density(params, x) + shift
+
+    mixture = bj.Mixture(Shifted(), [1.0], np.ones((1, 2, 2)))
+    before, shift = bj.log_prob(mixture, X), 1
+    jax.clear_caches()
+    np.testing.assert_allclose(bj.log_prob(mixture, X), before + 1)
+
+
+@pytest.mark.slow
+def test_a_program_that_jaxs_own_cache_holds_is_stored_whole(tmp_path):
+    code = "import betajax as bj; print(bj.special.betainc(2, 3, 0.5))"
+    for ours in ("off", tmp_path / "a", tmp_path / "b", tmp_path / "b"):
+        environment = os.environ | {
+            "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            store.VARIABLE: str(ours),
+        }
+        shown = subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=ROOT)
+        assert float(shown) == pytest.approx(11 / 16, rel=1e-5)
+    assert any((tmp_path / "b").iterdir())
+
+
 def test_programs_beyond_the_limit_leave_the_memory_and_jax_keeps_its_own(folder, monkeypatch):
     traces = []
     own = jax.jit(lambda x: traces.append(1) or x)
@@ -161,7 +190,7 @@ def test_programs_beyond_the_limit_leave_the_memory_and_jax_keeps_its_own(folder
     for n in (3, 4, 5):
         np.testing.assert_allclose(bj.special.betainc(2, 3, X[:n]), special.betainc(2, 3, X[:n]))
     own(X)
-    assert (len(compiled._loaded), len(traces)) == (1, 1)
+    assert (len(compiled._memory.entries), len(traces)) == (1, 1)
 
 
 @pytest.mark.slow
@@ -208,7 +237,7 @@ def test_two_processes_at_once_and_then_two_that_compile_nothing(folder):
         processes = [
             subprocess.Popen(
                 [sys.executable, "-c", SCRIPT, str(n)],
-                cwd=Path(bj.__file__).parents[1],
+                cwd=ROOT,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,

@@ -32,7 +32,7 @@ def run_em(
     if len(spans) > 1 and is_on_host_cpu(problem, state, rule):
 
         def expect(mixture: Mixture) -> Statistics:
-            parts = _expect_span.in_threads(problem, mixture, parts=spans)
+            parts = _expect_span.in_threads([(problem, mixture, span) for span in spans])
             return add_on_host(parts, mixture.weights.dtype)
 
         return run_pass_by_pass(problem, state, rule, expect, callback)

@@ -4,6 +4,7 @@ At the optimum the gradient g(θ, data) is zero, so dθ = (−H)⁻¹·∂g/∂d
 no part, and the cells are held fixed.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -20,14 +21,18 @@ from betajax.fitting.result import FitResult
 from betajax.mixture import Mixture
 from betajax.mixture.coordinates import constrain, flat_coordinates
 from betajax.mixture.density import sum_log_probs
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
 
 
+@program
 def attach_derivatives(result: FitResult, inputs: Inputs) -> FitResult:
     """Make a result that was computed without derivatives depend on the data and the priors."""
     assert result.statistics is not None
     batch, constraints = inputs.batch._replace(valid=None), inputs.constraints
-    model = ModelInputs(result.mixture, batch, inputs.encoding.flags, constraints, inputs.unit)
+    # That flag brings a `cond`, which JAX cannot transpose once `vmap` has batched it.
+    flags = dataclasses.replace(inputs.encoding.flags, edges_in_cells=False)
+    model = ModelInputs(result.mixture, batch, flags, constraints, inputs.unit)
     sums = result.statistics.scaled(1 / inputs.unit).sums
     mask = fitted_coordinates(result.mixture, constraints, sums)
     mixture, log_likelihood = _optimum(model, result.log_likelihood, mask)

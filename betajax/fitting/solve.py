@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_batching import sequential_vmap
 
+from betajax.cells import Encoding
+from betajax.data.batch import DataFlags
 from betajax.fitting.degeneracy import copies, likelihood_loss, mark_redundant
 from betajax.fitting.driver import run_em
 from betajax.fitting.em_state import EMState, initial_state, outranks
@@ -21,8 +22,9 @@ from betajax.fitting.search.stages import search
 from betajax.fitting.settings import EM
 from betajax.fitting.stopping import StoppingRule, StopReason
 from betajax.mixture import Mixture
-from betajax.mixture.slots import tight_slots
+from betajax.mixture.slots import takes_spare_slots, tight_slots
 from betajax.runtime.arrays import choose
+from betajax.runtime.batching import by_member
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, is_traced, only_if, repeat, to_host
 
@@ -35,34 +37,42 @@ def solve(
 
 
 def solve_inputs(key: Array, inputs: Inputs, callback: Callback | None) -> FitResult:
-    """Encode and solve: step by step on the host, or as one differentiable program."""
-    if is_traced(key, inputs):
-        return _solve_traced(key, inputs)
-    return _solve_in_slots(key, inputs, callback)
+    """Encode and solve: step by step on the host, or as a differentiable program."""
+    if not is_traced(key, inputs):
+        return _solve_in_slots(key, inputs, callback)
+    # In lockstep a batch costs its slowest member at every stage, which a CPU cannot win back.
+    one_by_one = jax.default_backend() == "cpu" and inputs.placement.mesh is None
+    solve_whole = _solve_by_member if one_by_one else _solve_whole
+    return attach_derivatives(solve_whole(key, jax.lax.stop_gradient(inputs)), inputs)
 
 
 def _solve_in_slots(key: Array, inputs: Inputs, callback: Callback | None) -> FitResult:
     """Solve with a few spare components, unless a start or labels give their number."""
     k = len(inputs.constraints.active)
-    if inputs.init is None and inputs.batch.log_priors is None:
+    if inputs.init is None and inputs.batch.log_priors is None and takes_spare_slots(inputs.family):
         active = np.arange(tight_slots(k)) < k
         inputs = inputs._replace(constraints=inputs.constraints._replace(active=active))
     return trim(solve(key, inputs, encode(inputs), callback), k)
 
 
 @program
-def _solve_traced(key: Array, inputs: Inputs) -> FitResult:
-    frozen = jax.lax.stop_gradient(inputs)
+def _solve_whole(key: Array, inputs: Inputs) -> FitResult:
     if inputs.batch.valid is not None:
         # Invalid data must not hold up the rest of a batch.
         max_iter = jnp.where(inputs.batch.valid.all(), inputs.rule.max_iter, 0)
-        frozen = frozen._replace(rule=frozen.rule._replace(max_iter=max_iter))
+        inputs = inputs._replace(rule=inputs.rule._replace(max_iter=max_iter))
+    return _solve_in_slots(key, inputs, None)
 
-    # In lockstep a batch costs its slowest member at every stage, which a CPU cannot win back.
-    one_by_one = jax.default_backend() == "cpu" and inputs.placement.mesh is None
-    solve_one = functools.partial(_solve_in_slots, callback=None)
-    result = (sequential_vmap(solve_one) if one_by_one else solve_one)(key, frozen)
-    return attach_derivatives(result, inputs)
+
+def _skip_absent_work(key: Array, inputs: Inputs) -> tuple[Array, Inputs]:
+    """Drop the flags of a member of a batch whose rows turn out to need none."""
+    cells, flags = inputs.encoding
+    if inputs.family.encoder.find_flags(inputs.batch.x, to_host(cells)) == DataFlags():
+        inputs = inputs._replace(encoding=Encoding(cells, DataFlags(constants=flags.constants)))
+    return key, inputs
+
+
+_solve_by_member = by_member(_solve_whole, _skip_absent_work)
 
 
 def reach_maximum(

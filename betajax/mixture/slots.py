@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from betajax.data.batch import Batch
+from betajax.families.protocols import Family
 from betajax.mixture import Mixture, assemble
 from betajax.runtime.arrays import take
 from betajax.runtime.tracing import namespace, to_host
@@ -14,6 +15,11 @@ T = TypeVar("T")
 
 _LITTLE_WORK = 2**17
 """Up to so many values × components, a pass takes far less time than a call."""
+
+
+def takes_spare_slots(family: Family) -> bool:
+    """Tell whether the family is built in. A user's own need not cope with an empty component."""
+    return type(family).__module__.startswith("betajax.")
 
 
 def tight_slots(n_components: int) -> int:
@@ -29,11 +35,13 @@ def loose_slots(n_components: int) -> int:
 
 def with_spare_slots(mixture: Mixture, batch: Batch) -> Mixture:
     """Fill up the `loose_slots` of a mixture on the host, if scoring `batch` stays quick."""
+    if batch.log_priors is not None or not takes_spare_slots(mixture.family):
+        return mixture
     k, slots = mixture.n_components, loose_slots(mixture.n_components)
     work = mixture.family.hints.cost * slots * sum(leaf.size for leaf in jax.tree.leaves(batch.x))
     # Standard errors need a matrix with a row and a column for each parameter.
     work = max(work, (slots * sum(leaf.size for leaf in jax.tree.leaves(mixture.params)) // k) ** 2)
-    if work > _LITTLE_WORK or batch.log_priors is not None or namespace(mixture, batch) is not np:
+    if work > _LITTLE_WORK or namespace(mixture, batch) is not np:
         return mixture
     weights = np.zeros(slots, mixture.weights.dtype)
     weights[:k] = mixture.weights

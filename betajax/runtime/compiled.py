@@ -10,6 +10,7 @@ import contextvars
 import functools
 import os
 import re
+import secrets
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax.extend.backend import register_backend_cache
 from jax.extend.core import get_opaque_trace_state
 from jax.extend.mlir.passmanager import PassManager
 
@@ -42,8 +44,34 @@ class _Loaded(NamedTuple):
     size: int
 
 
-_loaded: collections.OrderedDict[Hashable, _Loaded] = collections.OrderedDict()
-_lock = threading.Lock()
+class _Memory:
+    """The executables that were used most recently. `jax.clear_caches` empties it."""
+
+    def __init__(self) -> None:
+        self.entries: collections.OrderedDict[Hashable, _Loaded] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def find(self, key: Hashable) -> _Loaded | None:
+        with self._lock:
+            if loaded := self.entries.get(key):
+                self.entries.move_to_end(key)
+        return loaded
+
+    def keep(self, key: Hashable, loaded: _Loaded) -> _Loaded:
+        with self._lock:
+            entries = self.entries
+            entries[key] = loaded
+            while len(entries) > 1 and sum(each.size for each in entries.values()) > MEMORY_LIMIT:
+                entries.popitem(last=False)
+        return loaded
+
+    def cache_clear(self) -> None:
+        with self._lock:
+            self.entries.clear()
+
+
+_memory = _Memory()
+register_backend_cache(_memory, "betajax's programs")
 
 
 class Program(Generic[T]):
@@ -58,35 +86,37 @@ class Program(Generic[T]):
 
     def __call__(self, *args: Any, **static: Any) -> T:
         """Run the executable for these types of arguments, or stage the call into a trace."""
-        if _needs_jit():
+        if needs_jit():
             return self._with_keywords(**static)(*args)
         leaves, structure = jax.tree.flatten(args)
         return self._executable(structure, leaves, static)(*leaves)
 
-    def in_threads(self, *shared: Any, parts: Sequence[np.ndarray]) -> list[T]:
-        """Return ``self(*shared, part)`` for `parts` of one type, on all the cores.
+    def in_threads(self, calls: Sequence[tuple[Any, ...]]) -> list[T]:
+        """Return ``self(*args)`` for each of the `calls`, using all the cores.
 
         XLA runs a loop of small kernels on one core, but it runs calls from two threads on two.
         """
-        if _needs_jit():
-            return [self(*shared, part) for part in parts]
-        leaves, structure = jax.tree.flatten((*shared, parts[0]))
-        executable, x64 = self._executable(structure, leaves, {}), jax.config.jax_enable_x64
+        if needs_jit():
+            return [self(*args) for args in calls]
+        flat = [jax.tree.flatten(args) for args in calls]
+        ready = [(self._executable(structure, leaves, {}), leaves) for leaves, structure in flat]
+        x64, device = jax.config.jax_enable_x64, jax.config.values["jax_default_device"]
 
-        def run(part: np.ndarray) -> T:
-            with jax.enable_x64(x64):  # The caller's setting may be its thread's own.
-                return jax.block_until_ready(executable(*leaves[:-1], part))
+        def run(call: tuple[jax.stages.Compiled, list[Any]]) -> T:
+            # The caller's settings may be its thread's own.
+            with jax.enable_x64(x64), jax.default_device(device):
+                return jax.block_until_ready(call[0](*call[1]))
 
         with ThreadPoolExecutor(count_cores()) as pool:
-            return list(pool.map(run, parts))
+            return list(pool.map(run, ready))
 
     def _executable(self, structure: Any, leaves: list[Any], static: Any) -> jax.stages.Compiled:
         call = self._function, structure, tuple(map(_type_of, leaves)), (*static.items(),)
         key = call, (*jax.config.values.values(),)
-        with _lock:
-            if loaded := _loaded.get(key):
-                _loaded.move_to_end(key)
-        return (loaded or _keep(key, self._build(call, structure, leaves, static))).executable
+        loaded = _memory.find(key) or _memory.keep(
+            key, self._build(call, structure, leaves, static)
+        )
+        return loaded.executable
 
     def _build(self, call: Any, structure: Any, leaves: list[Any], static: Any) -> _Loaded:
         settings = sorted(pair for pair in jax.config.values.items() if _affects_programs(pair[0]))
@@ -99,12 +129,16 @@ class Program(Generic[T]):
         def flat(*leaves: Any) -> T:
             return self._with_keywords(**static)(*structure.unflatten(leaves))
 
-        lowered = jax.jit(_named(flat, self._function)).lower(*leaves)
+        flat.__name__, path = self._function.__name__, store.place_for(name)
+        if path is not None and jax.config.values["jax_compilation_cache_dir"]:
+            # An executable from JAX's own cache is written without its code, so that must miss.
+            flat.__name__ += f"_{secrets.token_hex(8)}"
+        lowered = jax.jit(flat).lower(*leaves)
         # Source locations would be a third of the executable.
         module: Any = lowered.compiler_ir()
         PassManager.parse("builtin.module(strip-debuginfo)", module.context).run(module.operation)
         executable = lowered.compile(_options())
-        return _Loaded(executable, store.save(name, executable))
+        return _Loaded(executable, store.save(path, executable))
 
 
 program = Program
@@ -120,18 +154,12 @@ def on_compilation(listener: Callable[[], Any]) -> Iterator[None]:
         _listener.reset(token)
 
 
-def unload_programs() -> None:
-    """Forget the executables in memory."""
-    with _lock:
-        _loaded.clear()
-
-
 def _named(wrapper: Any, function: Any) -> Any:
     wrapper.__name__ = function.__name__
     return wrapper
 
 
-def _needs_jit() -> bool:
+def needs_jit() -> bool:
     """Tell whether a trace, a mesh or a debugging mode is in force, which only `jit` honours."""
     config: Any = jax.config
     debugging = config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
@@ -150,14 +178,6 @@ def _type_of(leaf: Any) -> Any:
     if isinstance(leaf, _NUMPY):
         return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), None
     return type(leaf)
-
-
-def _keep(key: Hashable, loaded: _Loaded) -> _Loaded:
-    with _lock:
-        _loaded[key] = loaded
-        while len(_loaded) > 1 and sum(each.size for each in _loaded.values()) > MEMORY_LIMIT:
-            _loaded.popitem(last=False)
-    return loaded
 
 
 def _options() -> dict[str, Any]:

@@ -68,18 +68,26 @@ def load(name: str | None) -> tuple[jax.stages.Compiled, int] | None:
     return None
 
 
-def save(name: str | None, executable: jax.stages.Compiled) -> int:
-    """Store the executable if that is possible, and return its size."""
+def place_for(name: str | None) -> Path | None:
+    """Return where an executable of this name can be written, if anywhere."""
+    with contextlib.suppress(Exception):
+        if path := _path(name):
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if _is_private(path.parent.stat()) and os.access(path.parent, os.W_OK):
+                return path
+    return None
+
+
+def save(path: Path | None, executable: jax.stages.Compiled) -> int:
+    """Store a newly compiled executable at the `place_for` it, and return its size."""
     size = _UNKNOWN_SIZE
     with contextlib.suppress(Exception):
         parts = serialize_executable.serialize(executable)
         size = len(parts[0])
-        if path := _path(name):
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            if _is_private(path.parent.stat()):
-                payload = pickle.dumps(parts)
-                _write(path, _MISREAD_FEATURE.sub(b"-", payload) if IS_JAX_0_10 else payload)
-                _make_room(path.parent)
+        if path is not None:
+            payload = pickle.dumps(parts)
+            _write(path, _MISREAD_FEATURE.sub(b"-", payload) if IS_JAX_0_10 else payload)
+            _make_room(path.parent)
     return size
 
 

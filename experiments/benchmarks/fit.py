@@ -1,6 +1,6 @@
-"""Time, likelihood and peak memory of whole fits and of one EM pass, beside the peers.
+"""The time and likelihood of warm fits, and the time of one EM pass, beside the peers.
 
-Run ``python -m experiments.benchmarks.fit [fits] [passes] [cold] [recorded]``.
+Run ``python -m experiments.benchmarks.fit [fits] [passes] [recorded]``.
 """
 
 import functools
@@ -18,13 +18,20 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
 import betajax as bj
+from experiments import report
+from experiments.benchmarks.problems import Design, random_problem
 from experiments.benchmarks.timing import (
+    SEEDS,
     best_time,
+    median_and_worst,
     methylation_like,
     overlapping,
-    peak_megabytes,
-    process_time,
 )
+
+SIZES = [
+    *[(300, 1, 2), (1300, 2, 3), (2500, 1, 3), (5000, 5, 4), (30_000, 3, 5), (20_000, 50, 4)],
+    *[(200_000, 8, 8), (850_000, 1, 3)],
+]
 
 
 def _gmmx(x: np.ndarray, k: int) -> float:
@@ -36,40 +43,37 @@ def _gmmx(x: np.ndarray, k: int) -> float:
         return float(result.log_likelihood) * len(x)
 
 
-def _rival(x: np.ndarray, k: int, **options: Any) -> float:
-    return nongaussian_mixtures.BetaMixture(k, random_state=0, **options).fit(x).lower_bound_ * len(
-        x
-    )
+def _rival(x: np.ndarray, k: int) -> float:
+    return len(x) * nongaussian_mixtures.BetaMixture(k, random_state=0).fit(x).lower_bound_
+
+
+def _compare(design: Design, seed: int) -> list[float]:
+    """Return the seconds of the estimator, the function and both peers, and the nats gained."""
+    x, k = random_problem(seed, design)[1], design.n_components
+    tools = [
+        lambda: bj.BetaMixture(k, random_state=0).fit(x).log_likelihood_,
+        functools.partial(bj.fit, jax.random.key(0), x, k),
+        functools.partial(_rival, x, k),
+        functools.partial(_gmmx, x, k),
+    ]
+    seconds, results = zip(*(best_time(tool, repeats=3, budget=0.3) for tool in tools), strict=True)
+    return [*seconds, results[0] - results[2]]
 
 
 def fits() -> None:
-    """Print warm default fits. Each model's log-likelihood is on the same data."""
-    tools: dict[str, Callable[[np.ndarray, int], float]] = {
-        "`bj.fit`": lambda x, k: float(bj.fit(jax.random.key(0), x, k).log_likelihood),
-        "`bj.BetaMixture`": lambda x, k: bj.BetaMixture(k, random_state=0).fit(x).log_likelihood_,
-        "nongaussian-mixtures": _rival,
-        "the same, `tol=1e-6`": functools.partial(_rival, tol=1e-6, max_iter=1000),
-        "gmmx, float32 Gaussians": _gmmx,
-    }
-    print("| data | tool | ms | × `bj.fit` | log-likelihood | peak MB |\n|---|---|---|---|---|---|")
-    for x, k in [
-        (methylation_like(850_000), 3),
-        (overlapping(200_000, 8, 8), 8),
-        (overlapping(1000, 2, 3), 3),
-    ]:
-        ours = None
-        for name, tool in tools.items():
-            work = functools.partial(tool, x, k)
-            if "tol" in name and x.shape[1] == 1:
-                continue
-            seconds, likelihood = best_time(work, budget=1)
-            ours = ours or seconds
-            label = f"{len(x):,} × {x.shape[1]}, K = {k}" * (seconds == ours)
-            print(
-                f"| {label} | {name} | {1e3 * seconds:,.1f} | {seconds / ours:.1f} "
-                f"| {likelihood:,.1f} | {peak_megabytes(work):.0f} |",
-                flush=True,
-            )
+    """Print warm default fits of random problems, as ratios of a peer's time to the estimator's."""
+    rows, medians = [], []
+    for n, d, k in SIZES:
+        design = Design(bj.Beta(), "any", n, d, k)
+        ours, function, rival, gaussian, gains = np.array([_compare(design, s) for s in SEEDS]).T
+        medians.append(np.median(rival / ours))
+        times = (f"{1e3 * np.median(seconds):,.1f}" for seconds in (ours, function))
+        ratios = *median_and_worst(rival / ours), f"{np.median(gaussian / ours):.1f}"
+        nats = f"{np.median(gains):.1f}", f"{gains.min():.1f}"
+        rows.append([f"{n:,} × {d}, K = {k}", *times, *ratios, *nats])
+    header = ["data", "`BetaMixture` ms", "`bj.fit` ms", "ratio", "worst", "ratio to gmmx"]
+    print(report.table(f"{len(SEEDS)} problems each", [*header, "nats gained", "least"], rows))
+    print(f"\nGeometric mean of the first six: {statistics.geometric_mean(medians[:6]):.1f}")
 
 
 def _per_iteration(run: Callable[[int], Any], few: int, many: int) -> float:
@@ -112,21 +116,6 @@ def passes() -> None:
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.1f}")
 
 
-def cold() -> None:
-    """Print the time of a new process up to its first result."""
-    baseline = process_time("import jax, sklearn.mixture")
-    setup = (
-        "import jax, numpy, betajax as bj; x = numpy.random.default_rng(0).beta(2, 3, (1000, 2))"
-    )
-    print(
-        f"| new process | seconds | × the imports |\n|---|---|---|\n"
-        f"| `import jax, sklearn.mixture` | {baseline:.2f} | 1.0 |"
-    )
-    for call in "bj.fit(jax.random.key(0), x, 3)", "bj.BetaMixture(3).fit(x)":
-        seconds = process_time(f"{setup}; jax.block_until_ready({call})", repeats=2)
-        print(f"| `{call}` | {seconds:.2f} | {seconds / baseline:.1f} |", flush=True)
-
-
 def recorded() -> None:
     """Print what edges, ties and gaps cost, against the same data without them."""
     print("| data | clean ms | edges | rounded | 20% gaps |\n|---|---|---|---|---|")
@@ -151,7 +140,7 @@ def main() -> None:
     """Run the parts named on the command line, or all of them."""
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore", ConvergenceWarning)
-    for part in fits, passes, cold, recorded:
+    for part in fits, passes, recorded:
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()
             print()

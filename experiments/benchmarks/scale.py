@@ -4,6 +4,7 @@ Run ``python -m experiments.benchmarks.scale [batch] [sweep] [counts] [stream] [
 """
 
 import functools
+import itertools
 import shutil
 import subprocess
 import sys
@@ -23,64 +24,74 @@ from sklearn.mixture import GaussianMixture
 
 import betajax as bj
 from experiments import report
-from experiments.benchmarks.timing import best_time, methylation_like, overlapping, peak_megabytes
+from experiments.benchmarks.problems import Design, random_problem
+from experiments.benchmarks.timing import (
+    SEEDS,
+    best_time,
+    median_and_worst,
+    methylation_like,
+    overlapping,
+    peak_megabytes,
+)
 
 
 def batch() -> None:
-    """Print 1,000 fits of 2,000 values under `vmap`, beside a loop over the rival."""
-    x = np.stack([methylation_like(2000, seed) for seed in range(1000)])
-    start = time.perf_counter()
-    rival = [
-        2000 * nongaussian_mixtures.BetaMixture(3, random_state=0).fit(v).lower_bound_ for v in x
-    ]
-    theirs = time.perf_counter() - start
-    print(
-        f"| 1,000 fits | seconds | ratio | fits with a lower likelihood |\n|---|---|---|---|\n"
-        f"| nongaussian-mixtures, loop | {theirs:.2f} | 1.0 | |"
-    )
+    """Print 200 fits of different problems under `vmap`, beside a loop over the rival."""
+    design = Design(bj.Beta(), "any", 2500, 1, 3)
+    x = np.stack([random_problem(SEEDS[0] + i, design)[1] for i in range(200)])
+    model = nongaussian_mixtures.BetaMixture(3, random_state=0)
+    theirs, rival = best_time(lambda: [len(v) * model.fit(v).lower_bound_ for v in x], repeats=1)
     fit = functools.partial(bj.fit, jax.random.key(0), n_components=3)
     ways: dict[str, Any] = {
-        "`vmap(fit)`": jax.jit(jax.vmap(lambda v: fit(v).log_likelihood)),
-        "`vmap(fit)`, `clean=True`": jax.jit(jax.vmap(lambda v: fit(v, clean=True).log_likelihood)),
+        "`vmap(fit)`": jax.vmap(lambda v: fit(v).log_likelihood),
+        "`jit(vmap(fit))`": jax.jit(jax.vmap(lambda v: fit(v).log_likelihood)),
+        "the same, `clean=True`": jax.jit(jax.vmap(lambda v: fit(v, clean=True).log_likelihood)),
         "`bj.fit`, loop": lambda x: [fit(v).log_likelihood for v in x],
     }
+    rows = [["nongaussian-mixtures, loop", f"{theirs:.2f}", "1.0", ""]]
     for name, way in ways.items():
-        seconds, ours = best_time(functools.partial(way, x), repeats=1)
-        worse = (np.array(ours) < np.array(rival) - 0.01).sum()
-        print(f"| {name} | {seconds:.2f} | {theirs / seconds:.1f} | {worse} |", flush=True)
+        seconds, ours = best_time(functools.partial(way, x), repeats=3)
+        worse = (np.array(ours) < np.array(rival) - 1).sum()
+        rows.append([name, f"{seconds:.2f}", f"{theirs / seconds:.1f}", str(worse)])
+    print(report.table("200 fits", ["", "seconds", "ratio", "fits 1 nat below the peer's"], rows))
 
 
 def sweep() -> None:
     """Print K = 1…10 on 100,000 × 4, beside diagonal Gaussian mixtures with as many starts."""
-    x, sizes = overlapping(100_000, 4, 5), range(1, 11)
-    ways = {
-        "`bj.select`": lambda: bj.select(jax.random.key(0), x, sizes).n_components,
-        "`GaussianMixture` and `bic`": lambda: min(
+    sizes, runs = range(1, 11), []
+    tables = [random_problem(seed, Design(bj.Beta(), "any", 100_000, 4, 5))[1] for seed in SEEDS]
+    ways = [
+        lambda x: bj.select(jax.random.key(0), x, sizes).n_components,
+        lambda x: min(
             sizes,
             key=lambda k: (
                 GaussianMixture(k, covariance_type="diag", n_init=2, random_state=0).fit(x).bic(x)
             ),
         ),
-    }
-    print("| sweep, true K = 5 | cold s | warm s | chosen K |\n|---|---|---|---|")
-    for name, way in ways.items():
-        marks = [time.perf_counter()]
-        for _ in range(2):
-            chosen = way()
-            marks.append(time.perf_counter())
-        print(
-            f"| {name} | {marks[1] - marks[0]:.1f} | {marks[2] - marks[1]:.2f} | {chosen} |",
-            flush=True,
-        )
+    ]
+    ways[0](tables[0])
+    for x, way in itertools.product(tables, ways):
+        start = time.perf_counter()
+        runs.append((way(x), time.perf_counter() - start))
+    (our_k, ours), (their_k, theirs) = np.transpose(runs[::2]), np.transpose(runs[1::2])
+    print(
+        f"Median seconds: {np.median(ours):.1f}, against {np.median(theirs):.1f}. "
+        f"Median and worst ratio: {median_and_worst(theirs / ours)}. "
+        f"The true K is chosen {(our_k == 5).sum()} and {(their_k == 5).sum()} times."
+    )
 
 
 def counts() -> None:
-    """Print the Twins fit beside R's, if R is there, and a sparse table at three densities."""
+    """Print the Twins fit with ten keys beside R's, if R is there, and three sparse tables."""
     path = report.data_path("counts/Twins.csv")
     x = pd.read_csv(path, index_col=0).to_numpy().T
-    model = bj.DirichletMultinomialMixture(4, random_state=0)
-    ours = best_time(lambda: model.fit(x).weights_)[0]
-    print(f"Twins, K = 4: {ours:.2f} s, log-likelihood {model.log_likelihood_:.1f}")
+    models = [bj.DirichletMultinomialMixture(4, random_state=seed) for seed in SEEDS]
+    ours = np.array([best_time(functools.partial(m.fit, x), repeats=1)[0] for m in models])
+    reached = [model.log_likelihood_ for model in models]
+    print(
+        f"Twins, K = 4: median {np.median(ours):.2f} s; log-likelihood median "
+        f"{np.median(reached):.1f}, worst {min(reached):.1f}"
+    )
     if shutil.which("Rscript"):
         code = (
             "suppressMessages(library(DirichletMultinomial)); set.seed(1); "
@@ -88,8 +99,9 @@ def counts() -> None:
             "cat(system.time(dmn(x, 4))[['elapsed']])"
         )
         theirs = float(subprocess.check_output(["Rscript", "-e", code, str(path)]))
-        print(f"R's dmn: {theirs:.1f} s, {theirs / ours:.0f} times as long")
+        print(f"R's dmn: {theirs:.1f} s. Median and worst ratio: {median_and_worst(theirs / ours)}")
 
+    model = models[0]
     rng = np.random.default_rng(0)
     topics = rng.dirichlet(np.full(2000, 0.2), 4)[rng.integers(4, size=5000)]
     for words in 10, 40, 160:

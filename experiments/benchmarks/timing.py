@@ -3,8 +3,6 @@
 import ctypes
 import os
 import platform
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -15,13 +13,14 @@ import numpy as np
 import psutil
 
 from betajax.runtime import store
-from betajax.runtime.compiled import unload_programs
+
+SEEDS = range(20_000, 20_010)
+"""Two problems of each kind. Nothing was tuned on them."""
 
 
 def forget_programs() -> None:
     """Make the next call compile, and keep its programs off the disk."""
     os.environ[store.VARIABLE] = "off"
-    unload_programs()
     jax.clear_caches()
 
 
@@ -34,6 +33,11 @@ def best_time(work: Callable[[], Any], repeats: int = 5, budget: float = 2.0) ->
         jax.block_until_ready(work())
         times.append(time.perf_counter() - start)
     return min(times), result
+
+
+def median_and_worst(ratios: Any) -> list[str]:
+    """Format the median and the least of some ratios of a peer's time to betajax's."""
+    return [f"{np.median(ratios):.1f}", f"{min(ratios):.1f}"]
 
 
 def peak_megabytes(work: Callable[[], Any]) -> float:
@@ -57,17 +61,6 @@ def peak_megabytes(work: Callable[[], Any]) -> float:
         done.set()
         watcher.join()
     return (peak - base) / 1e6
-
-
-def process_time(code: str, repeats: int = 3) -> float:
-    """Return the least time of a new Python process that runs `code`, with no compilation cache."""
-    environment = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", code], check=True, env=environment)
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 def methylation_like(n: int, seed: int = 0) -> np.ndarray:

@@ -63,7 +63,7 @@ class ContinuousFamily(GroupedFamily):
 
         Its gradient is the expected logarithm of a censored value, which EM needs.
         """
-        pairs, widths = self.edge_cells(shapes, encoding.cells)
+        pairs, widths = self.edge_cells(shapes, jax.lax.stop_gradient(encoding.cells))
 
         def integrate() -> Array:
             a, b = jnp.moveaxis(jnp.where(pairs > 0, pairs, 1), -1, 0)
