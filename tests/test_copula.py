@@ -198,6 +198,7 @@ def test_fit_with_ties_edges_and_a_constant_column(fitted, rounded, parts):
     np.testing.assert_allclose(fitted.means_[:, 2], 0.3, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_log_likelihood_integrates_over_the_edge_cell(fitted, rounded):
     shapes, correlation = fitted.mixture_.params
     model = mixture(shapes[:, :2], correlation[:, 0, 1], fitted.weights_)

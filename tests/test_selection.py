@@ -54,6 +54,7 @@ def test_select_reports_every_candidate_as_fit_would():
         bj.select(KEY, x, [1], criterion="luck")
 
 
+@pytest.mark.slow
 def test_cross_validation_finds_the_true_number_on_folds_that_follow_the_key():
     x, keys = draw(THREE, 1000), [KEY, KEY, jax.random.key(1)]
     chosen = bj.select(KEY, x, [1, 2, 3, 8], criterion="cv")

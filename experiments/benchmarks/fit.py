@@ -50,7 +50,7 @@ def _rival(x: np.ndarray, k: int) -> float:
 def _compare(design: Design, seed: int) -> list[float]:
     """Return the seconds of the estimator, the function and both peers, and the nats gained."""
     x, k = random_problem(seed, design)[1], design.n_components
-    tools = [
+    tools: list[Callable[[], Any]] = [
         lambda: bj.BetaMixture(k, random_state=0).fit(x).log_likelihood_,
         functools.partial(bj.fit, jax.random.key(0), x, k),
         functools.partial(_rival, x, k),

@@ -32,8 +32,8 @@ SCRIPTS = {
     'rounded values: `CopulaBetaMixture("auto")`': (
         _OURS + "bj.CopulaBetaMixture('auto').fit(X.round(2))"
     ),
-    "nongaussian-mixtures, `BetaMixture(2).fit_predict`": (
-        "import nongaussian_mixtures as peer; peer.BetaMixture(2).fit_predict(X)"
+    "nongaussian-mixtures, the first script": (
+        "import nongaussian_mixtures as peer; peer.BetaMixture(2).fit(X).predict(X)"
     ),
 }
 

@@ -34,7 +34,8 @@ class Table(NamedTuple):
             return jax.lax.optimization_barrier(terms).sum(axis=(1, 2))
         sparse = self.counts
         terms = log_ways(shapes[:, 0].T[sparse.pair_columns], sparse.pair_values[:, None])
-        return _sum_by_row(terms[sparse.pairs], sparse).T
+        # Without the barrier XLA evaluates a pair again for each of its entries.
+        return _sum_by_row(jax.lax.optimization_barrier(terms)[sparse.pairs], sparse).T
 
     def shares(self, power: float) -> AnyArray:
         """Return a power of each count's share of its total, (G·P, B)."""
