@@ -140,8 +140,11 @@ def log_ways(a: Array, x: Array) -> Array:
     """
     a, x = same_rank(a, x)
     count = jnp.where(x == 0, 1, x)
-    # XLA takes its own lgamma before broadcasting, and would repeat ours for every pair.
-    smaller = jnp.where(a < count, jax.lax.lgamma(a), jax.lax.lgamma(count))
+    if a.shape == jnp.broadcast_shapes(a.shape, x.shape):
+        smaller = lgamma(jnp.minimum(a, count))
+    else:
+        # XLA takes its own, slower lgamma before broadcasting, but would repeat ours after it.
+        smaller = jnp.where(a < count, jax.lax.lgamma(a), jax.lax.lgamma(count))
     ways = log_rising(jnp.maximum(a, count), jnp.minimum(a, count)) - smaller - jnp.log(count)
     return jnp.where(x == 0, 0, ways)
 
