@@ -331,10 +331,8 @@ class MixtureEstimator(FittedMixture):
 
             def show(n_passes: int, log_likelihood: float) -> None:
                 nonlocal latest
-                was_compiling, latest = (
-                    bar.postfix != latest,
-                    f"log-likelihood {log_likelihood:.3f}",
-                )
+                was_compiling = bar.postfix != latest
+                latest = f"log-likelihood {log_likelihood:.3f}"
                 bar.set_postfix_str(latest, refresh=was_compiling)
                 bar.update(n_passes)
 
