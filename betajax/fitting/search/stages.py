@@ -61,8 +61,7 @@ def _set_up(
     state = SearchState(blank, blank, jnp.int32(Trial.FRESH), Proposal(), Tally(), jnp.int32(0))
     if earlier is not None:
         state = continuing(state, transfer(earlier, 1 / thinning))
-        # Starts have had their turn. What more rows can show is a cluster for a swap to find.
-        budget = budget._replace(n_init=jnp.int32(0), confirmations=jnp.int32(0))
+        budget = budget._replace(n_init=jnp.int32(0))
     embedding = embed(embedding_key, searched)
     return summary, thinning, Stage(trial_key, embedding, budget, rule), state
 
