@@ -19,4 +19,4 @@ if __name__ == "__main__":
     print(jax.jit(lambda x: bj.fit(KEY, x, 3, clean=True).log_likelihood)(jax.device_put(X, rows)))
     with mock.patch.object(streaming, "_over_devices", wraps=streaming._over_devices) as passes:
         print(bj.fit(KEY, bj.Chunks(np.split(X, 4)), 3, devices=jax.devices()).log_likelihood)
-    assert {call.args[3].x.sharding.num_devices for call in passes.call_args_list} == {2}
+    assert {call.args[2].x.sharding.num_devices for call in passes.call_args_list} == {2}
