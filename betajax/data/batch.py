@@ -1,7 +1,7 @@
 """Rows that have passed the input check, and flags for what they may hold."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,22 +44,36 @@ class Batch(NamedTuple):
         return split_rows(rows, Batch(padding, 0, 0, 0))
 
 
-@jax.tree_util.register_static
+def _switch() -> Any:
+    return dataclasses.field(default=False, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DataFlags:
     """What the data may hold. Whatever is off is left out of the compiled program."""
 
-    edges: bool = False
-    missing: bool = False
-    ties: bool = False
-    few_levels: bool = False
+    edges: bool = _switch()
+    missing: bool = _switch()
+    ties: bool = _switch()
+    few_levels: bool = _switch()
     """All values are small multiples of their step, so a family may look them up in a table."""
-    exact: bool = False  # The result goes to the user, so a family must not trade digits for speed.
-    constants: bool = False  # A column that was constant in training may hold another value.
-    edges_in_cells: bool = False
-    """Whether there are edge values is not known yet, but the cells' `reach` will show it."""
+    exact: bool = _switch()
+    """The result goes to the user, so a family must not trade digits for speed."""
+    constants: bool = _switch()  # A column that was constant in training may hold another value.
+    provisional: bool = _switch()
+    """Whether there are edge values and ties is not known yet, but the cells will show it."""
+    levels: AnyArray = None
+    """The rounded values, (d, L), that count with their cell's probability.
+
+    Other rounded values count with the mean log-density over their cell, which is a lower bound.
+    """
 
     @property
     def untied(self) -> "DataFlags":
         """The flags for reading each inner value as a point, not as a cell."""
         return DataFlags(self.edges, self.missing, constants=self.constants)
+
+    def with_levels(self, levels: AnyArray | None) -> "DataFlags":
+        """Return the same flags with other `levels`."""
+        return dataclasses.replace(self, levels=levels)

@@ -7,10 +7,13 @@ from jax import Array
 
 from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import classify, edge_widths, half_widths, mean_log_shift
-from betajax.families.core.continuous import ContinuousFamily
+from betajax.cells.levels import find_levels, level_codes
+from betajax.families.core.continuous import ContinuousFamily, Natural
 from betajax.families.core.continuous_encoder import ContinuousEncoder, Logs
 from betajax.families.core.draws import log_gamma
 from betajax.families.core.layouts import Pairs
+from betajax.families.core.level_table import Coded, count_levels, look_up, tabulate_levels
+from betajax.runtime.tracing import AnyArray, PyTree
 
 
 class BetaEncoder(ContinuousEncoder):
@@ -30,6 +33,29 @@ class BetaEncoder(ContinuousEncoder):
         parts = jnp.stack([jnp.where(inside, side, 0) for side in sides], axis=1)
         return Logs(parts, -parts.sum(axis=(0, 1)), edges.reshape(-1, x.shape[1]), observed)
 
+    def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
+        """Find the distinct values of each rounded column."""
+        return find_levels(x, weights, cells)
+
+    def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
+        """Add the codes of any levels to the linear features."""
+        linear, offsets = super().features(x, encoding)
+        levels, step = encoding.flags.levels, encoding.cells.step
+        if levels is None:
+            return linear, offsets
+        columns = jax.lax.stop_gradient(x.T)
+        if not encoding.flags.provisional:
+            return Coded(linear, level_codes(columns, levels, step), None), offsets
+        any_level, blank = (step > 0).any(), jnp.zeros(columns.shape, jnp.int32)
+        codes = jax.lax.cond(any_level, lambda: level_codes(columns, levels, step), lambda: blank)
+        return Coded(linear, codes, any_level), offsets
+
+    def split(
+        self, features: PyTree, encoding: Encoding
+    ) -> tuple[Array, Array | None, Array | None]:
+        """Undo the stacking of the linear features."""
+        return super().split(features.linear if isinstance(features, Coded) else features, encoding)
+
     def parts(self, logs: Array, edges: Array | None) -> Array:
         """Return x and 1 − x."""
         return jnp.exp(logs) * (1 if edges is None else 1 - edges.reshape(logs.shape))
@@ -48,6 +74,28 @@ class Beta(ContinuousFamily):
         """Return (a, b) for each lower edge and (b, a) for each upper one."""
         pairs = jnp.stack([shapes, shapes[..., ::-1]], axis=2)
         return pairs.reshape(len(shapes), -1, 2), edge_widths(cells).ravel()
+
+    def coefficients(self, natural: Natural, encoding: Encoding) -> PyTree:
+        """Add the table of any levels to the linear coefficients."""
+        linear, levels = super().coefficients(natural, encoding), encoding.flags.levels
+        if levels is None:
+            return linear
+        step = jax.lax.stop_gradient(encoding.cells.step)
+        return *linear, tabulate_levels(natural.parts, levels, step)
+
+    def log_densities(self, coefficients: PyTree, features: PyTree) -> Array:
+        """Return the log-densities less the offset, (K, B). A level has its cell's mean density."""
+        if not isinstance(features, Coded):
+            return super().log_densities(coefficients, features)
+        linear = super().log_densities(coefficients[:2], features.linear)
+        return linear + look_up(coefficients[2], features)
+
+    def pull_back(self, coefficients: PyTree, features: PyTree, responsibilities: Array) -> PyTree:
+        """Return the weighted sums of the features, of the rows, and of the rows at each level."""
+        if not isinstance(features, Coded):
+            return super().pull_back(coefficients, features, responsibilities)
+        linear = super().pull_back(coefficients[:2], features.linear, responsibilities)
+        return *linear, count_levels(coefficients[2], features, responsibilities)
 
     def describe_constants(self, params: Array, cells: Cells) -> Array:
         """Give every component the same narrow Beta for a constant column."""

@@ -95,12 +95,15 @@ def with_laplace_prior(options: ModelOptions) -> ModelOptions:
 def score_fit(inputs: ModelInputs) -> tuple[Criteria, Array]:
     """Return the criteria, and the log-likelihood behind them."""
     mixture, batch, flags, (prior, active, fixed), _ = inputs
-    encoder, encoding = mixture.family.encoder, encoding_of(mixture, flags.untied)
+    # A family without a table of levels approximates each cell's probability from its centre.
+    from_centres = flags.ties and flags.levels is None
+    encoder = mixture.family.encoder
+    encoding = encoding_of(mixture, flags.untied if from_centres else flags)
     scorer, costs = Scorer.of(mixture, encoding), mixture.family.costs(mixture.params, encoding)
 
     def visit(rows: Batch) -> PyTree:
         block, offsets = encode_block(encoder, encoding, rows)
-        log_joint = scorer.log_joint(block) + (costs.cell_correction(rows.x) if flags.ties else 0)
+        log_joint = scorer.log_joint(block) + (costs.cell_correction(rows.x) if from_centres else 0)
         responsibilities, log_probs = posterior(log_joint, block.weights)
         surprisals = jnp.where(responsibilities > 0, log_probs[None] - log_joint, 0)
         return (

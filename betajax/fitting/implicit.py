@@ -31,7 +31,7 @@ def attach_derivatives(result: FitResult, inputs: Inputs) -> FitResult:
     assert result.statistics is not None
     batch, constraints = inputs.batch._replace(valid=None), inputs.constraints
     # That flag brings a `cond`, which JAX cannot transpose once `vmap` has batched it.
-    flags = dataclasses.replace(inputs.encoding.flags, edges_in_cells=False)
+    flags = dataclasses.replace(inputs.encoding.flags, provisional=False)
     model = ModelInputs(result.mixture, batch, flags, constraints, inputs.unit)
     sums = result.statistics.scaled(1 / inputs.unit).sums
     mask = fitted_coordinates(result.mixture, constraints, sums)

@@ -47,6 +47,11 @@ class Inputs(NamedTuple):
     placement: Placement
     thorough: AnyArray = np.True_  # False asks for a short search, for an unlikely candidate.
 
+    def without_levels(self) -> "Inputs":
+        """Return the inputs in which every rounded value counts with its mean log-density."""
+        cells, flags = self.encoding
+        return self._replace(encoding=Encoding(cells, flags.with_levels(None)))
+
 
 def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
     """Check the arguments of `fit`, or raise an error that names the fault."""
@@ -132,9 +137,11 @@ def _find_flags(encoder: Encoder, batch: Batch, cells: Cells, options: FitOption
         flags = DataFlags(ties=rounded)
     else:
         flags = encoder.find_flags(batch.x, cells)
+    if flags.ties:
+        flags = flags.with_levels(encoder.find_levels(batch.x, batch.weights, cells))
     if options.cells is not None:
         return cells.for_new_rows(flags)
-    return dataclasses.replace(flags, edges_in_cells=flags.edges and is_traced(cells))
+    return dataclasses.replace(flags, provisional=flags.edges and is_traced(cells))
 
 
 def _stopping_rule(options: FitOptions, dtype: Any) -> StoppingRule:

@@ -11,11 +11,12 @@ from betajax.cells import Encoding
 from betajax.data.batch import DataFlags
 from betajax.fitting.degeneracy import copies, likelihood_loss, mark_redundant
 from betajax.fitting.driver import run_em
-from betajax.fitting.em_state import EMState, initial_state, outranks
+from betajax.fitting.em_state import EMState, initial_state, outranks, transfer
 from betajax.fitting.implicit import attach_derivatives
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.options import Callback
 from betajax.fitting.problem import Problem, encode
+from betajax.fitting.repeats import merge_repeats
 from betajax.fitting.result import FitResult, finalise, trim
 from betajax.fitting.search.relabelling import contradicts_labels
 from betajax.fitting.search.stages import search
@@ -52,7 +53,7 @@ def _solve_in_slots(key: Array, inputs: Inputs, callback: Callback | None) -> Fi
     if inputs.init is None and inputs.batch.log_priors is None and takes_spare_slots(inputs.family):
         active = np.arange(tight_slots(k)) < k
         inputs = inputs._replace(constraints=inputs.constraints._replace(active=active))
-    return trim(solve(key, inputs, encode(inputs), callback), k)
+    return trim(solve(key, inputs, encode(merge_repeats(inputs)), callback), k)
 
 
 @program
@@ -82,7 +83,7 @@ def reach_maximum(
     unlabelled = np.bool_(inputs.batch.log_priors is None)
 
     def afresh() -> EMState:
-        return _finish(problem, search(key, inputs, problem, callback), inputs.rule, callback)
+        return _finish(problem, _search(key, inputs, problem, callback), inputs.rule, callback)
 
     if inputs.init is None:
         return afresh(), unlabelled
@@ -93,6 +94,16 @@ def reach_maximum(
     in_doubt = _in_doubt(problem, inputs.init, warm)
     kept: tuple[EMState, AnyArray] = warm, np.False_
     return only_if(in_doubt, lambda: _better_of(afresh(), warm, unlabelled), kept)
+
+
+def _search(key: Array, inputs: Inputs, problem: Problem, callback: Callback | None) -> EMState:
+    """Search without the levels, whose table would cost far more than a pass over a summary."""
+    levels = inputs.encoding.flags.levels
+    if levels is None:
+        return search(key, inputs, problem, callback)
+    inputs = inputs.without_levels()
+    found = search(key, inputs, encode(inputs), callback)
+    return only_if((levels < 1).any(), lambda: transfer(found, np.ones((), inputs.unit.dtype)), found)
 
 
 def _finish(

@@ -30,11 +30,12 @@ def read_rows(
     row_prior: Any = None,
     clean: bool = False,
     pad: bool = False,
+    as_points: bool = False,
 ) -> tuple[Evaluation, AnyArray]:
     """Check `x` against the mixture. With `pad`, similar numbers of rows share a program.
 
     With a `weight_kind` the weights are counted in rows. The second result is then the caller's
-    weight that is worth one row.
+    weight that is worth one row. With `as_points`, inner values do not stand for their cells.
     """
     check_mixture(mixture)
     encoder = mixture.family.encoder
@@ -46,7 +47,9 @@ def read_rows(
         weights, unit, _ = weigh(sample_weight, x, weight_kind, need_some=False)
     batch = check_rows(encoder, x, weights, mixture.cells, clean)
     flags = DataFlags() if clean else encoder.find_flags(batch.x, mixture.cells)
-    flags = mixture.cells.for_new_rows(flags)
+    flags = mixture.cells.for_new_rows(flags.untied if as_points else flags)
+    if flags.ties:
+        flags = flags.with_levels(encoder.find_levels(batch.x, batch.weights, mixture.cells))
     batch = batch._replace(log_priors=as_log_priors(row_prior, labels, x, mixture.n_components))
     if not is_traced(batch):
         batch = batch._replace(x=encoder.pack(batch.x))
@@ -56,5 +59,4 @@ def read_rows(
 
 def read_points(mixture: Mixture, x: Any, sample_weight: Any = None, **options: Any) -> Evaluation:
     """Check rows as `read_rows` does, for a density, which takes each inner value as a point."""
-    evaluation = read_rows(mixture, x, sample_weight, **options)[0]
-    return evaluation._replace(flags=evaluation.flags.untied)
+    return read_rows(mixture, x, sample_weight, as_points=True, **options)[0]

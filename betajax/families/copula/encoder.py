@@ -37,6 +37,10 @@ class CopulaEncoder(BetaEncoder):
         few_levels = certainly(score_tables.has_few_levels, x, cells)
         return dataclasses.replace(super().find_flags(x, cells), few_levels=few_levels)
 
+    def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> None:
+        """Find none, since a row's cell does not factorise."""
+        return None
+
     def row_order(self, x: np.ndarray, encoding: Encoding) -> np.ndarray | None:
         """Put the rows with edge values last, so that few blocks have any."""
         if not encoding.flags.edges or len(x) <= SINGLE_BLOCK:

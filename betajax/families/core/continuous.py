@@ -4,6 +4,7 @@ A log-density is linear in the features of its row, so an E-step is two matrix p
 """
 
 import abc
+import functools
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from betajax.families.core.layouts import fitted_groups
 from betajax.families.core.shapes import borrow_moments, is_collapsed, match_moments, solve_shapes
 from betajax.families.protocols import Costs, Prior
 from betajax.runtime.arrays import dot, where_leading
+from betajax.runtime.tracing import PyTree
 from betajax.special.gamma import log_normaliser
 
 _log_normaliser = jax.jit(log_normaliser)  # An EM step needs it three times, and traces it once.
@@ -69,7 +71,7 @@ class ContinuousFamily(GroupedFamily):
             a, b = jnp.moveaxis(jnp.where(pairs > 0, pairs, 1), -1, 0)
             return log_edge_integral(a, b, widths[None]) - jnp.log(widths)[None]
 
-        if not encoding.flags.edges_in_cells:
+        if not encoding.flags.provisional:
             return integrate()
         used = (encoding.cells.reach > 0).any()
         return jax.lax.cond(used, integrate, lambda: jnp.zeros_like(pairs[..., 0]))
@@ -92,11 +94,10 @@ class ContinuousFamily(GroupedFamily):
             return sums, responsibilities.sum(axis=1)
         return super().pull_back(coefficients, features, responsibilities)
 
-    def total_log_density(
-        self, coefficients: tuple[Array, Array], gradient: tuple[Array, Array], _: Array
-    ) -> Array:
+    def total_log_density(self, coefficients: PyTree, gradient: PyTree, _: Array) -> Array:
         """Use that the log-densities are linear in the coefficients."""
-        return (coefficients[0] * gradient[0]).sum() + (coefficients[1] * gradient[1]).sum()
+        products = ((c * g).sum() for c, g in zip(coefficients, gradient, strict=True))
+        return functools.reduce(jnp.add, products)
 
     def maximise(self, params: Array, sums: Natural, cells: Cells, prior: Prior) -> Array:
         """Solve for the shapes of each group that has rows enough. The others keep theirs."""

@@ -69,6 +69,10 @@ class Encoder(Static, abc.ABC):
         """Return what `x` may hold."""
         return DataFlags()
 
+    def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
+        """Return the `levels` of rows with ties, if the family can integrate over their cells."""
+        return None
+
     # Features
 
     def pack(self, x: Any) -> Any:

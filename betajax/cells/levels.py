@@ -1,0 +1,82 @@
+"""The levels of rounded columns: the distinct values, whose cells a family can tabulate."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.cells import Cells
+from betajax.cells.geometry import at_edges
+from betajax.runtime.arrays import transposed
+from betajax.runtime.compiled import program
+from betajax.runtime.tracing import AnyArray, namespace, only_if
+
+NO_LEVEL = 2.0
+"""Fills up a column's levels, and sorts after them."""
+
+_SIZES = (128, 256, 1024)
+"""The lengths to which levels are padded. Beyond the last, only the commonest values are kept."""
+_TRACED_SIZE = 256
+_SAME_LEVEL = 1e-3
+"""A value within this share of a step belongs to the level."""
+
+
+def find_levels(x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
+    """Return the inner values of each rounded column in order, (d, L), or None if none has any."""
+    if namespace(x, weights, cells) is not np:
+        return _find_on_device(*jax.lax.stop_gradient((x, weights, cells)))
+    rounded = np.flatnonzero(_is_rounded(cells))
+    columns = transposed(x if len(rounded) == x.shape[1] else x[:, rounded])
+    columns = columns if weights is None or weights.all() else columns[:, weights > 0]
+    weights = None if weights is None else weights[weights > 0]
+    found = []
+    for j, column in zip(rounded, columns, strict=True):
+        values = np.unique(column)
+        inner = _is_inner(values[None], Cells(*(part[j : j + 1] for part in cells)))[0]
+        if inner.sum() > _SIZES[-1]:
+            counts = inner * np.bincount(np.searchsorted(values, column), weights)
+            inner = np.sort(np.argsort(-counts, kind="stable")[: _SIZES[-1]])
+        found.append(values[inner])
+    if not (most := max(map(len, found), default=0)):
+        return None
+    levels = np.full((x.shape[1], next(n for n in _SIZES if n >= most)), NO_LEVEL, x.dtype)
+    for j, values in zip(rounded, found, strict=True):
+        levels[j, : len(values)] = values
+    return levels
+
+
+@program
+def _find_on_device(x: Array, weights: Array | None, cells: Cells) -> Array:
+    n, d = x.shape
+    weights = jnp.ones(n, x.dtype) if weights is None else weights
+    none = jnp.full((d, min(n, _TRACED_SIZE)), NO_LEVEL, x.dtype)
+
+    def commonest(column: Array) -> Array:
+        values = column.sort()
+        counts = jax.ops.segment_sum(weights, jnp.searchsorted(values, column), n)
+        counts, places = jax.lax.top_k(jnp.where(values < 1, counts, 0), none.shape[1])
+        return jnp.where(counts > 0, values[places], NO_LEVEL).sort()
+
+    def find() -> Array:
+        usable = _is_rounded(cells)[:, None] & _is_inner(x.T, cells)
+        return jax.vmap(commonest)(jnp.where(usable, x.T, NO_LEVEL))
+
+    return only_if(_is_rounded(cells).any(), find, none)
+
+
+def _is_rounded(cells: Cells) -> AnyArray:
+    return (cells.step > 0) & (cells.step < 0.501) & cells.varies
+
+
+def _is_inner(columns: AnyArray, cells: Cells) -> AnyArray:
+    lower, upper = at_edges(columns, cells)
+    return (columns == columns) & ~lower & ~upper
+
+
+def level_codes(columns: Array, levels: Array, step: Array) -> Array:
+    """Return the place of each value, (d, B), among all the d·L levels, or d·L if it is none."""
+    slack = _SAME_LEVEL * step[:, None]
+    places = jax.vmap(jnp.searchsorted)(levels, columns - slack).clip(max=levels.shape[1] - 1)
+    found = jnp.abs(jnp.take_along_axis(levels, places, axis=1) - columns) <= slack
+    starts = levels.shape[1] * jnp.arange(len(levels), dtype=places.dtype)[:, None]
+    return jnp.where(found, starts + places, levels.size)
