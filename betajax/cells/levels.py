@@ -9,12 +9,14 @@ from betajax.cells import Cells
 from betajax.cells.geometry import at_edges
 from betajax.runtime.arrays import transposed
 from betajax.runtime.compiled import program
-from betajax.runtime.tracing import AnyArray, namespace, only_if
+from betajax.runtime.tracing import AnyArray, certainly, namespace, only_if, to_host
 
 NO_LEVEL = 2.0
 """Fills up a column's levels, and sorts after them."""
 
-_SIZES = (128, 256, 1024)
+_COARSE = 32
+"""A column with at most this many levels is coarse."""
+_SIZES = (_COARSE, 128, 256, 1024)
 """The lengths to which levels are padded. Beyond the last, only the commonest values are kept."""
 _TRACED_SIZE = 256
 _SAME_LEVEL = 1e-3
@@ -43,6 +45,21 @@ def find_levels(x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray
     for j, values in zip(rounded, found, strict=True):
         levels[j, : len(values)] = values
     return levels
+
+
+def coarse_levels(levels: AnyArray | None, cells: Cells) -> AnyArray | None:
+    """Return the `levels` of the coarse columns alone, or None if there is none for certain."""
+    if levels is None:
+        return None
+    if namespace(levels) is np:
+        levels = to_host(levels)
+        counts = (levels < NO_LEVEL).sum(axis=1)
+        coarse = (counts > 0) & (counts <= _COARSE)
+    else:
+        coarse = cells.step > 1 / _COARSE
+    if not certainly(np.any, coarse):
+        return None
+    return namespace(levels).where(coarse[:, None], levels[:, :_COARSE], NO_LEVEL)
 
 
 @program

@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding, new_cells
+from betajax.cells.levels import coarse_levels
+from betajax.cells.repeats import merge_repeats
 from betajax.data.arguments import as_floats, as_log_priors, as_number, check_count, check_size
 from betajax.data.batch import Batch, DataFlags
 from betajax.data.blocks import SparseRows
@@ -46,11 +48,13 @@ class Inputs(NamedTuple):
     blank_history: AnyArray  # The history of no iterations, whose size must be static.
     placement: Placement
     thorough: AnyArray = np.True_  # False asks for a short search, for an unlikely candidate.
+    search_levels: AnyArray = None  # The levels that the search uses too.
+    merged_rows: AnyArray = np.float32(0)  # The number of rows, if their repeats were merged.
 
-    def without_levels(self) -> "Inputs":
-        """Return the inputs in which every rounded value counts with its mean log-density."""
+    def for_search(self) -> "Inputs":
+        """Return the inputs in which only coarse columns count with their cells' probabilities."""
         cells, flags = self.encoding
-        return self._replace(encoding=Encoding(cells, flags.with_levels(None)))
+        return self._replace(encoding=Encoding(cells, flags.with_levels(self.search_levels)))
 
 
 def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
@@ -73,8 +77,11 @@ def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
         options = options.replace(sample_weight=placement.put(options.sample_weight))
 
     batch, unit, cells = read_training_rows(family.encoder, x, options)
-    encoding = Encoding(cells, _find_flags(family.encoder, batch, cells, options))
     batch = batch._replace(log_priors=log_priors)
+    if namespace(batch, cells) is np:
+        batch = merge_repeats(batch, cells)
+    merged = batch.x.shape[0] < x.shape[0]
+    encoding = Encoding(cells, _find_flags(family.encoder, batch, cells, options))
     if is_traced(log_priors):
         possible = jnp.isfinite(batch.log_priors.max(axis=1))
         batch = batch._replace(valid=possible if batch.valid is None else batch.valid & possible)
@@ -93,6 +100,8 @@ def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
         n_init=np.int32(n_init),
         blank_history=_blank_history(int(rule.max_iter), x.dtype),
         placement=placement,
+        search_levels=coarse_levels(encoding.flags.levels, cells),
+        merged_rows=np.float32(merged * x.shape[0]),
     )
 
 

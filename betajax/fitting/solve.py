@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Encoding
+from betajax.cells.levels import coarse_levels
 from betajax.data.batch import DataFlags
 from betajax.fitting.degeneracy import copies, likelihood_loss, mark_redundant
 from betajax.fitting.driver import run_em
@@ -16,7 +17,6 @@ from betajax.fitting.implicit import attach_derivatives
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.options import Callback
 from betajax.fitting.problem import Problem, encode
-from betajax.fitting.repeats import merge_repeats
 from betajax.fitting.result import FitResult, finalise, trim
 from betajax.fitting.search.relabelling import contradicts_labels
 from betajax.fitting.search.stages import search
@@ -53,7 +53,7 @@ def _solve_in_slots(key: Array, inputs: Inputs, callback: Callback | None) -> Fi
     if inputs.init is None and inputs.batch.log_priors is None and takes_spare_slots(inputs.family):
         active = np.arange(tight_slots(k)) < k
         inputs = inputs._replace(constraints=inputs.constraints._replace(active=active))
-    return trim(solve(key, inputs, encode(merge_repeats(inputs)), callback), k)
+    return trim(solve(key, inputs, encode(inputs), callback), k)
 
 
 @program
@@ -65,15 +65,16 @@ def _solve_whole(key: Array, inputs: Inputs) -> FitResult:
     return _solve_in_slots(key, inputs, None)
 
 
-def _skip_absent_work(key: Array, inputs: Inputs) -> tuple[Array, Inputs]:
-    """Drop the flags of a member of a batch whose rows turn out to need none."""
+def _adapt_to_member(key: Array, inputs: Inputs) -> tuple[Array, Inputs]:
+    """Drop the flags of a member of a batch that needs none, or find its coarse columns."""
     cells, flags = inputs.encoding
     if inputs.family.encoder.find_flags(inputs.batch.x, to_host(cells)) == DataFlags():
-        inputs = inputs._replace(encoding=Encoding(cells, DataFlags(constants=flags.constants)))
-    return key, inputs
+        plain = Encoding(cells, DataFlags(constants=flags.constants))
+        return key, inputs._replace(encoding=plain, search_levels=None)
+    return key, inputs._replace(search_levels=coarse_levels(flags.levels, cells))
 
 
-_solve_by_member = by_member(_solve_whole, _skip_absent_work)
+_solve_by_member = by_member(_solve_whole, _adapt_to_member)
 
 
 def reach_maximum(
@@ -97,13 +98,14 @@ def reach_maximum(
 
 
 def _search(key: Array, inputs: Inputs, problem: Problem, callback: Callback | None) -> EMState:
-    """Search without the levels, whose table would cost far more than a pass over a summary."""
-    levels = inputs.encoding.flags.levels
-    if levels is None:
+    """Search without the levels of fine columns, whose table costs much and moves maxima little."""
+    levels, coarse = inputs.encoding.flags.levels, inputs.search_levels
+    if levels is None or (coarse is not None and coarse.shape == levels.shape):
         return search(key, inputs, problem, callback)
-    inputs = inputs.without_levels()
+    inputs = inputs.for_search()
     found = search(key, inputs, encode(inputs), callback)
-    return only_if((levels < 1).any(), lambda: transfer(found, np.ones((), inputs.unit.dtype)), found)
+    same_weight = np.ones((), inputs.unit.dtype)
+    return only_if((levels < 1).any(), lambda: transfer(found, same_weight), found)
 
 
 def _finish(

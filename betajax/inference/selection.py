@@ -20,7 +20,6 @@ from betajax.fitting.criteria import Criteria, score_fit, with_laplace_prior
 from betajax.fitting.inputs import Inputs, validate
 from betajax.fitting.options import Callback, FitOptions
 from betajax.fitting.problem import encode
-from betajax.fitting.repeats import merge_repeats
 from betajax.fitting.result import FitResult, Status, trim
 from betajax.fitting.solve import solve
 from betajax.mixture.slots import loose_slots
@@ -145,8 +144,7 @@ def _sweep(
     # A sweep that may stop early pays for large shapes only if it reaches them.
     slots = [max(sizes) if patience is None else min(max(sizes), loose_slots(k)) for k in sizes]
     inputs = validate(x, slots[0], options)
-    merged = merge_repeats(inputs)
-    problem, prior = encode(merged), with_laplace_prior(options).prior(inputs.unit.dtype)
+    problem, prior = encode(inputs), with_laplace_prior(options).prior(inputs.unit.dtype)
 
     def assess(size: int, n_slots: int, rough: bool) -> _Candidate:
         check_size(n_slots, inputs.batch.x)
@@ -156,7 +154,7 @@ def _sweep(
             rule = sized.rule._replace(tol=np.maximum(sized.rule.tol, _ROUGH_TOL))
             sized = sized._replace(rule=rule, thorough=np.False_)
         result = solve(key, sized, problem._replace(constraints=constraints), options.callback)
-        scores = _score(result, sized._replace(batch=merged.batch), prior)[0]
+        scores = _score(result, sized, prior)[0]
         if criterion == "cv":
             value = _held_out_loss(key, sized, prior, options.callback)
         else:
@@ -200,7 +198,7 @@ def _held_out_loss(key: Array, inputs: Inputs, prior: Prior, callback: Callback 
     loss = 0.0
     for held_out in _draw_folds(key, weights):
         training = part(1 - held_out)
-        result = solve(key, training, encode(merge_repeats(training)), callback)
+        result = solve(key, training, encode(training), callback)
         loss -= float(_score(result, part(held_out), prior)[1])
     return loss
 

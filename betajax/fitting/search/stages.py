@@ -79,25 +79,25 @@ def _budget(
     inputs: Inputs, summary: Problem, run: EMState, thinning: Array, binned: bool
 ) -> Budget:
     """Return the budget of a search, which grows with K and with how cheap its trials are."""
-    n_rows = inputs.batch.x.shape[0]
+    n_rows, size = jnp.maximum(inputs.merged_rows, inputs.batch.x.shape[0]), summary.blocks.weights.size
+    # A few merged rows are as cheap and as faithful as bins.
+    like_bins = binned | ((inputs.merged_rows > 0) & (size <= SEARCH.n_bins[-1][1]))
     k, (least, most) = summary.active.sum(dtype=jnp.int32), SEARCH.patience_range
-    if binned:
-        scale = float(np.clip((n_rows / SEARCH.cheap_rows) ** 0.5, *SEARCH.binned_patience))
-    else:
-        scale = min(SEARCH.cheap_rows / summary.blocks.weights.size, 1) ** 0.5
+    on_bins = jnp.sqrt(n_rows / SEARCH.cheap_rows).clip(*SEARCH.binned_patience)
+    scale = jnp.where(like_bins, on_bins, min(SEARCH.cheap_rows / size, 1) ** 0.5)
     patience = jnp.minimum(SEARCH.patience_per_component * k, most).astype(jnp.float32) * scale
     annealing_effort = allowed_effort(summary, run, k)
     # Where annealing is used, it finds what swaps and fresh starts cannot.
     patience = jnp.where(annealing_effort > 0, least, jnp.maximum(patience, least))
     patience = jnp.where(inputs.thorough, jnp.int32(patience), 1)
-    n_init, many_rows = jnp.where(k > 1, inputs.n_init, 1), binned and n_rows > SINGLE_BLOCK
+    n_init, many_rows = jnp.where(k > 1, inputs.n_init, 1), like_bins & (n_rows > SINGLE_BLOCK)
     progress = jnp.where(thinning > 1, SEARCH.subsample_progress, SEARCH.progress)
     allowance = n_init + SEARCH.trials_per_component * k
     return Budget(
         n_init=n_init,
         patience=patience,
         progress=progress.astype(thinning.dtype),
-        confirmations=jnp.int32(SEARCH.binned_confirmations if many_rows else SEARCH.confirmations),
+        confirmations=jnp.where(many_rows, np.int32(SEARCH.binned_confirmations), SEARCH.confirmations),
         max_trials=allowance + 2 * patience,
         annealing_effort=annealing_effort,
         max_annealed_trials=allowance + SEARCH.max_annealed_trials,
