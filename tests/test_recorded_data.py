@@ -170,7 +170,7 @@ def test_one_zero_has_the_exact_dirichlet_cell_probability():
 
 def test_multivariate_beta_treats_the_edges_of_one_column_like_beta():
     x = np.array([0, 0.1, 0.1, 0.2, 0.2, 0.3, 0.9, 0.9, 1, 1, 1, 0])
-    cells = bj.find_cells(x)
+    cells = bj.find_cells(x, resolution=0)
     beta = bj.e_step(bj.Mixture(bj.Beta(), [1], [[[0.7, 0.4]]], cells), x)
     other = bj.e_step(bj.Mixture(bj.MultivariateBeta(), [1], [[0.7, 0.4]], cells), x)
     assert other.log_likelihood == pytest.approx(float(beta.log_likelihood))

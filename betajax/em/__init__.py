@@ -25,7 +25,7 @@ class Statistics:
     sums : pytree
         The family's statistics, with K on the first axis of each leaf.
     log_likelihood : ()
-        The log-likelihood at the mixture that was used. With ties it is the bound that EM raises.
+        The log-likelihood at the mixture that was used. A rounded value counts with its cell.
     constant : ()
         The part of the expected log-likelihood that no parameter affects.
     """

@@ -25,7 +25,7 @@ from betajax.fitting.result import FitResult, Status
 from betajax.inference.selection import fitting_shape_prior, select
 from betajax.mixture import Mixture
 from betajax.mixture.density import score_rows
-from betajax.mixture.inputs import read_points
+from betajax.mixture.inputs import read_recorded
 from betajax.mixture.marginals import component_means
 from betajax.runtime.compiled import on_compilation
 
@@ -212,7 +212,7 @@ class MixtureEstimator(FittedMixture):
         if labels is None and row_prior is None:
             return self.predict(X, **layout)
         with self._reading(X, layout) as x:
-            given = read_points(self.mixture_, x, labels=labels, row_prior=row_prior)
+            given = read_recorded(self.mixture_, x, labels=labels, row_prior=row_prior)
             return np.array(score_rows(*given, answer="labels"), np.intp)
 
     def partial_fit(

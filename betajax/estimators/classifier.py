@@ -203,7 +203,7 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         X = self._keep_frame(X, read_table(self, X, reset=False, allow_nd=True))
         # With each class contiguous, NumPy reduces over the classes several times faster.
-        densities = np.stack([mixture.score_samples(X) for mixture in self.estimators_]).T
+        densities = np.stack([_evidence(mixture, X) for mixture in self.estimators_]).T
         with np.errstate(divide="ignore"):
             return densities + np.log(self.class_prior_).astype(densities.dtype)
 
@@ -242,6 +242,13 @@ def _with_shared_cells(estimator: Any, X: Any, weights: np.ndarray | None) -> An
             resolution=template.resolution,
         )
     return template.set_params(cells=cells, bounds=None, resolution=None)
+
+
+def _evidence(estimator: Any, X: Any) -> np.ndarray:
+    """Return the log-density of each row, or of its cell where rounding matters."""
+    if isinstance(estimator, MixtureEstimator):
+        return estimator._predict(X, "evidence", {})
+    return estimator.score_samples(X)
 
 
 def _has_missing_values(estimator: Any, table: Any) -> bool:

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from betajax.data.arguments import as_column, check_count
 from betajax.data.validation import InvalidValueError
 from betajax.data.weights import as_weights
-from betajax.estimators.summary import Summary, summarise
+from betajax.estimators.summary import Summary, summarise, tally_special_values
 from betajax.estimators.training import Training
 from betajax.families.protocols import Family
 from betajax.fitting.criteria import Criteria, criteria
@@ -136,18 +136,20 @@ class FittedMixture(DensityMixin, BaseEstimator):
     ) -> Summary:
         """Return a readable table of the fit.
 
-        The estimator does not keep `X`, so pass the training rows to get the criteria too, and the
-        standard errors if the model has at most 200 parameters.
+        The estimator does not keep `X`, so pass the training rows to get the criteria too, the
+        numbers of censored and missing values, and the standard errors if the model has at most
+        200 parameters.
         """
         check_is_fitted(self)
         if X is None:
-            return summarise(self, self._column_names(), None, None)
+            return summarise(self, self._column_names(), None, None, {})
         with self._reading(X, layout) as x:
-            self._training.options_for(x, sample_weight, same_rows=True)
+            options = self._training.options_for(x, sample_weight, same_rows=True)
+            tallies = tally_special_values(self.mixture_, x, options.get("sample_weight"))
         small = count_coordinates(self.mixture_) <= _SUMMARY_PARAMETERS
         errors = self.standard_errors(X, sample_weight, **layout) if small else None
         scores = self.criteria(X, sample_weight, **layout)
-        return summarise(self, self._column_names(), scores, errors)
+        return summarise(self, self._column_names(), scores, errors, tallies)
 
     def _ask(self, question: Any, *args: Any, **options: Any) -> Any:
         """Call a function of the fitted mixture, in the mixture's dtype."""

@@ -12,6 +12,7 @@ class PairsEstimator(MixtureEstimator):
     """Reads pairs of counts, a flat table of them, or successes with ``trials=``."""
 
     _allows_3d = True
+    _input_tags: ClassVar = {"allow_nan": True}
 
     __metadata_request__fit: ClassVar = {"trials": None}
     __metadata_request__partial_fit: ClassVar = {"trials": None}

@@ -5,8 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from betajax.cells import Cells
+from betajax.data.weights import are_frequencies
 from betajax.fitting.criteria import Criteria
 from betajax.inference.standard_errors import StandardErrors
+from betajax.mixture import Mixture
+from betajax.mixture.inputs import read_points
 
 _MOST_COLUMNS = 30
 
@@ -21,9 +25,13 @@ class Summary(str):
 
 
 def summarise(
-    model: Any, names: list[str] | None, criteria: Criteria | None, errors: StandardErrors | None
+    model: Any,
+    names: list[str] | None,
+    criteria: Criteria | None,
+    errors: StandardErrors | None,
+    tallies: dict[str, np.ndarray],
 ) -> Summary:
-    """Lay out the status, the criteria, and each component's weight, means and shapes."""
+    """Lay out the status, the criteria, and each component, and how the columns were recorded."""
     lines = [
         f"{type(model).__name__} with {model.n_components_} component(s): {model.status_.name} "
         f"after {model.n_iter_} iteration(s), log-likelihood {model.log_likelihood_:.2f}"
@@ -54,7 +62,33 @@ def summarise(
             lines.append(f"  {name:{width}}  {mean:>10}  {',  '.join(shapes)}")
         if len(names) > _MOST_COLUMNS:
             lines.append(f"  … and {len(names) - _MOST_COLUMNS} more")
-    return Summary("\n".join(lines))
+    return Summary("\n".join(lines + _recording(model.mixture_.cells, names[:d], tallies)))
+
+
+def tally_special_values(mixture: Mixture, x: Any, sample_weight: Any) -> dict[str, np.ndarray]:
+    """Count each column's censored and missing values, in the rows that have weight."""
+    mixture, batch, _ = read_points(mixture, x, sample_weight)
+    masks = mixture.family.encoder.special_values(batch.x, mixture.cells)
+    if batch.weights is None:
+        return {kind: mask.sum(axis=0) for kind, mask in masks.items()}
+    repeats = batch.weights if are_frequencies(batch.weights, "auto") else batch.weights > 0
+    return {kind: repeats.astype(float) @ mask for kind, mask in masks.items()}
+
+
+def _recording(cells: Cells, names: list[str], tallies: dict[str, np.ndarray]) -> list[str]:
+    """Return a line for each column that is not simply exact and complete."""
+    lines = []
+    for j, name in enumerate(names):
+        notes = [f"{counts[j]:,.0f} {kind}" for kind, counts in tallies.items() if counts[j]]
+        if not cells.varies[j]:
+            notes.insert(0, "left out as constant or nearly empty")
+        elif cells.step[j] > 0:
+            notes.insert(0, f"step {cells.step[j] * cells.span[j]:.4g}")
+        if notes:
+            lines.append(f"  {name}: {', '.join(notes)}")
+    if len(lines) > _MOST_COLUMNS:
+        lines[_MOST_COLUMNS:] = [f"  … and {len(lines) - _MOST_COLUMNS} more"]
+    return ["", "Recorded values", *lines] if lines else []
 
 
 def _number(values: np.ndarray, errors: Any, index: Any) -> str:

@@ -7,17 +7,28 @@ from jax import Array
 
 from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import classify, edge_widths, half_widths, mean_log_shift
-from betajax.cells.levels import find_levels, level_codes
+from betajax.cells.levels import NO_LEVEL, find_levels, is_rounded, level_codes
 from betajax.families.core.continuous import ContinuousFamily, Natural
 from betajax.families.core.continuous_encoder import ContinuousEncoder, Logs
+from betajax.families.core.costs import ContinuousCosts
 from betajax.families.core.draws import log_gamma
 from betajax.families.core.layouts import Pairs
-from betajax.families.core.level_table import Coded, count_levels, look_up, tabulate_levels
+from betajax.families.core.level_table import (
+    Coded,
+    count_levels,
+    log_cell_ratios,
+    look_up,
+    tabulate_levels,
+)
+from betajax.families.protocols import Costs
 from betajax.runtime.tracing import AnyArray, PyTree
 
+_RESOLVED_STEPS = 3
+"""In a component whose standard deviation is so many steps, the density is straight in a cell."""
 
-class BetaEncoder(ContinuousEncoder):
-    """Reads each column as the two parts x and 1 − x."""
+
+class AveragedBetaEncoder(ContinuousEncoder):
+    """Reads each column as the two parts x and 1 − x, with their mean logarithms over a cell."""
 
     layout = Pairs()
     takes_missing = True
@@ -33,69 +44,21 @@ class BetaEncoder(ContinuousEncoder):
         parts = jnp.stack([jnp.where(inside, side, 0) for side in sides], axis=1)
         return Logs(parts, -parts.sum(axis=(0, 1)), edges.reshape(-1, x.shape[1]), observed)
 
-    def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
-        """Find the distinct values of each rounded column."""
-        return find_levels(x, weights, cells)
-
-    def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
-        """Add the codes of any levels to the linear features."""
-        linear, offsets = super().features(x, encoding)
-        levels, step = encoding.flags.levels, encoding.cells.step
-        if levels is None:
-            return linear, offsets
-        columns = jax.lax.stop_gradient(x.T)
-        if not encoding.flags.provisional:
-            return Coded(linear, level_codes(columns, levels, step), None), offsets
-        any_level, blank = (step > 0).any(), jnp.zeros(columns.shape, jnp.int32)
-        codes = jax.lax.cond(any_level, lambda: level_codes(columns, levels, step), lambda: blank)
-        return Coded(linear, codes, any_level), offsets
-
-    def split(
-        self, features: PyTree, encoding: Encoding
-    ) -> tuple[Array, Array | None, Array | None]:
-        """Undo the stacking of the linear features."""
-        return super().split(features.linear if isinstance(features, Coded) else features, encoding)
-
     def parts(self, logs: Array, edges: Array | None) -> Array:
         """Return x and 1 − x."""
         return jnp.exp(logs) * (1 if edges is None else 1 - edges.reshape(logs.shape))
 
 
-class Beta(ContinuousFamily):
-    """Columns in [0, 1] that are independent Beta(a, b) variables within a component.
+class AveragedBeta(ContinuousFamily):
+    """`Beta` with the mean log-density over each cell, so no component is narrower than a step."""
 
-    `params` has shape (K, d, 2). Exact zeros and ones are censored, and NaN entries are left out.
-    """
-
-    encoder = BetaEncoder("Beta")
+    encoder = AveragedBetaEncoder("Beta")
     layout = encoder.layout
 
     def edge_cells(self, shapes: Array, cells: Cells) -> tuple[Array, Array]:
         """Return (a, b) for each lower edge and (b, a) for each upper one."""
         pairs = jnp.stack([shapes, shapes[..., ::-1]], axis=2)
         return pairs.reshape(len(shapes), -1, 2), edge_widths(cells).ravel()
-
-    def coefficients(self, natural: Natural, encoding: Encoding) -> PyTree:
-        """Add the table of any levels to the linear coefficients."""
-        linear, levels = super().coefficients(natural, encoding), encoding.flags.levels
-        if levels is None:
-            return linear
-        step = jax.lax.stop_gradient(encoding.cells.step)
-        return *linear, tabulate_levels(natural.parts, levels, step)
-
-    def log_densities(self, coefficients: PyTree, features: PyTree) -> Array:
-        """Return the log-densities less the offset, (K, B). A level has its cell's mean density."""
-        if not isinstance(features, Coded):
-            return super().log_densities(coefficients, features)
-        linear = super().log_densities(coefficients[:2], features.linear)
-        return linear + look_up(coefficients[2], features)
-
-    def pull_back(self, coefficients: PyTree, features: PyTree, responsibilities: Array) -> PyTree:
-        """Return the weighted sums of the features, of the rows, and of the rows at each level."""
-        if not isinstance(features, Coded):
-            return super().pull_back(coefficients, features, responsibilities)
-        linear = super().pull_back(coefficients[:2], features.linear, responsibilities)
-        return *linear, count_levels(coefficients[2], features, responsibilities)
 
     def describe_constants(self, params: Array, cells: Cells) -> Array:
         """Give every component the same narrow Beta for a constant column."""
@@ -119,3 +82,92 @@ class Beta(ContinuousFamily):
         """Draw one row from each of the components in `params`."""
         logs = log_gamma(key, params)
         return jax.nn.sigmoid(logs[..., 0] - logs[..., 1])
+
+
+class BetaEncoder(AveragedBetaEncoder):
+    """Also notes the level of each rounded value."""
+
+    def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
+        """Find the distinct values of each rounded column."""
+        return find_levels(x, weights, cells)
+
+    def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
+        """Add the codes of any levels to the linear features."""
+        linear, offsets = super().features(x, encoding)
+        levels, step = encoding.flags.levels, encoding.cells.step
+        if levels is None:
+            return linear, offsets
+        columns = jax.lax.stop_gradient(x.T)
+        if not encoding.flags.provisional:
+            return Coded(linear, level_codes(columns, levels), None), offsets
+        any_level, blank = (step > 0).any(), jnp.zeros(columns.shape, jnp.int32)
+        codes = jax.lax.cond(any_level, lambda: level_codes(columns, levels), lambda: blank)
+        return Coded(linear, codes, any_level), offsets
+
+    def split(
+        self, features: PyTree, encoding: Encoding
+    ) -> tuple[Array, Array | None, Array | None]:
+        """Undo the stacking of the linear features."""
+        return super().split(features.linear if isinstance(features, Coded) else features, encoding)
+
+
+class BetaCosts(ContinuousCosts):
+    """The costs of `Beta`, whose components may be far narrower than a cell."""
+
+    def cell_correction(self, x: Array) -> Array:
+        """Integrate over the cell of each value."""
+        cells = self.encoding.cells
+        rounded = is_rounded(cells)
+
+        def integrate() -> Array:
+            values = jnp.where(classify(x.T, self.encoding)[2] & rounded[:, None], x.T, NO_LEVEL)
+            return log_cell_ratios(self.params, values, cells.step).sum(axis=0).T
+
+        nothing = jnp.zeros((len(self.params), len(x)), x.dtype)
+        return jax.lax.cond(rounded.any(), integrate, lambda: nothing)
+
+
+class Beta(AveragedBeta):
+    """Columns in [0, 1] that are independent Beta(a, b) variables within a component.
+
+    `params` has shape (K, d, 2). Exact zeros and ones are censored, and NaN entries are left out.
+    A rounded value counts with the probability of its cell.
+    """
+
+    encoder = BetaEncoder("Beta")
+
+    def coefficients(self, natural: Natural, encoding: Encoding) -> PyTree:
+        """Add the table of any levels to the linear coefficients."""
+        linear, levels = super().coefficients(natural, encoding), encoding.flags.levels
+        if levels is None:
+            return linear
+        step = jax.lax.stop_gradient(encoding.cells.step)
+        return *linear, tabulate_levels(natural.parts, levels, step)
+
+    def log_densities(self, coefficients: PyTree, features: PyTree) -> Array:
+        """Return the log-densities less the offset, (K, B). A level has its cell's mean density."""
+        if not isinstance(features, Coded):
+            return super().log_densities(coefficients, features)
+        linear = super().log_densities(coefficients[:2], features.linear)
+        return linear + look_up(coefficients[2], features)
+
+    def pull_back(self, coefficients: PyTree, features: PyTree, responsibilities: Array) -> PyTree:
+        """Return the weighted sums of the features, of the rows, and of the rows at each level."""
+        if not isinstance(features, Coded):
+            return super().pull_back(coefficients, features, responsibilities)
+        linear = super().pull_back(coefficients[:2], features.linear, responsibilities)
+        return *linear, count_levels(coefficients[2], features, responsibilities)
+
+    def unresolved_columns(self, params: AnyArray, cells: Cells) -> AnyArray:
+        """Tell in which rounded columns some component is only a few steps wide."""
+        total = params.sum(axis=-1)
+        variances = (params / total[..., None]).prod(axis=-1) / (total + 1)
+        return is_rounded(cells) & (variances.min(axis=0) < (_RESOLVED_STEPS * cells.step) ** 2)
+
+    def averaged(self) -> "AveragedBeta":
+        """Return the form without levels."""
+        return AveragedBeta()
+
+    def costs(self, params: Array, encoding: Encoding) -> Costs:
+        """Charge by the expected Fisher information."""
+        return BetaCosts(self, params, encoding)

@@ -13,7 +13,7 @@ from betajax.data.blocks import sum_blocks
 from betajax.data.precision import keeps_precision
 from betajax.em.inputs import ModelInputs, ModelOptions, validate_model
 from betajax.mixture import Mixture
-from betajax.mixture.scorer import Scorer, encode_block, encoding_of, posterior
+from betajax.mixture.scorer import RowScorer, posterior
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
 
@@ -95,15 +95,11 @@ def with_laplace_prior(options: ModelOptions) -> ModelOptions:
 def score_fit(inputs: ModelInputs) -> tuple[Criteria, Array]:
     """Return the criteria, and the log-likelihood behind them."""
     mixture, batch, flags, (prior, active, fixed), _ = inputs
-    # A family without a table of levels approximates each cell's probability from its centre.
-    from_centres = flags.ties and flags.levels is None
-    encoder = mixture.family.encoder
-    encoding = encoding_of(mixture, flags.untied if from_centres else flags)
-    scorer, costs = Scorer.of(mixture, encoding), mixture.family.costs(mixture.params, encoding)
+    by_cells, encoder = RowScorer.of(mixture, flags), mixture.family.encoder
+    scorer, costs, _ = by_cells
 
     def visit(rows: Batch) -> PyTree:
-        block, offsets = encode_block(encoder, encoding, rows)
-        log_joint = scorer.log_joint(block) + (costs.cell_correction(rows.x) if from_centres else 0)
+        block, log_joint, offsets = by_cells.score(rows)
         responsibilities, log_probs = posterior(log_joint, block.weights)
         surprisals = jnp.where(responsibilities > 0, log_probs[None] - log_joint, 0)
         return (

@@ -52,7 +52,7 @@ class FitResult(NamedTuple):
     status : ()
         A `Status` value.
     history : (≥ max_iter, up to 65,536)
-        The log-likelihood after each iteration, then NaN. With ties it is the bound that EM raises.
+        The log-likelihood after each iteration, then NaN. A rounded value counts with its cell.
         Under ``jax_debug_nans`` the padding is −inf.
     unsound : (K,)
         The components that made the status `DEGENERATE`.

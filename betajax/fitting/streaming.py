@@ -96,6 +96,8 @@ def _validate_sample(seen: Survey, n_components: int, options: FitOptions) -> In
     inputs = validate(seen.rows, n_components, options)
     cells = inputs.encoding.cells
     flags = encoder.find_flags(np.nan_to_num(seen.extremes, nan=0.5), cells)
-    flags = cells.for_new_rows(dataclasses.replace(flags, missing=seen.has_missing))
+    flags = cells.for_new_rows(
+        dataclasses.replace(flags, missing=seen.has_missing or inputs.encoding.flags.missing)
+    )
     flags = flags.with_levels(inputs.encoding.flags.levels)
     return inputs._replace(encoding=Encoding(cells, flags), unit=seen.rows.dtype.type(seen.unit))

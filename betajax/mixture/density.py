@@ -11,8 +11,8 @@ from betajax.data.batch import Batch, DataFlags
 from betajax.data.blocks import join_blocks
 from betajax.data.precision import keeps_precision
 from betajax.mixture import Mixture
-from betajax.mixture.inputs import read_points
-from betajax.mixture.scorer import Scorer, encode_block, encoding_of
+from betajax.mixture.inputs import read_points, read_recorded
+from betajax.mixture.scorer import RowScorer
 from betajax.runtime.arrays import where_leading
 from betajax.runtime.compiled import program
 
@@ -21,12 +21,10 @@ from betajax.runtime.compiled import program
 def score_rows(mixture: Mixture, batch: Batch, flags: DataFlags, *, answer: str) -> Array:
     """Return "log_prob", (N,), "responsibilities", (N, K), or the likeliest "labels", (N,)."""
     encoder = mixture.family.encoder
-    encoding = encoding_of(mixture, dataclasses.replace(flags, exact=answer != "labels"))
-    scorer = Scorer.of(mixture, encoding)
+    scorer = RowScorer.of(mixture, dataclasses.replace(flags, exact=answer != "labels"))
 
     def score(rows: Batch) -> Array:
-        block, offsets = encode_block(encoder, encoding, rows)
-        log_joint = scorer.log_joint(block)
+        _, log_joint, offsets = scorer.score(rows)
         if answer == "labels":
             return log_joint.argmax(axis=0)
         if answer == "responsibilities":
@@ -73,6 +71,9 @@ def responsibilities(
 ) -> Array:
     """Return the posterior probability of each component for each row.
 
+    In a rounded `Beta` column in which some component is only a few steps wide, a value counts with
+    the probability of its cell, as in the fit.
+
     Parameters
     ----------
     mixture, x, clean
@@ -85,7 +86,7 @@ def responsibilities(
     Array, shape (N, K)
     """
     return score_rows(
-        *read_points(mixture, x, row_prior=row_prior, clean=clean), answer="responsibilities"
+        *read_recorded(mixture, x, row_prior=row_prior, clean=clean), answer="responsibilities"
     )
 
 

@@ -1,15 +1,17 @@
 """The check of rows against a mixture that already exists."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from betajax.cells.levels import find_all_levels
 from betajax.data.arguments import as_log_priors
 from betajax.data.batch import Batch, DataFlags
 from betajax.data.validation import as_rows, check_rows
 from betajax.data.weights import as_weights, weigh
-from betajax.mixture import Mixture, cast, check_mixture
-from betajax.runtime.tracing import AnyArray, is_traced
+from betajax.mixture import Mixture, assemble, cast, check_mixture
+from betajax.runtime.tracing import AnyArray, is_traced, may_hold, namespace
 
 
 class Evaluation(NamedTuple):
@@ -60,3 +62,17 @@ def read_rows(
 def read_points(mixture: Mixture, x: Any, sample_weight: Any = None, **options: Any) -> Evaluation:
     """Check rows as `read_rows` does, for a density, which takes each inner value as a point."""
     return read_rows(mixture, x, sample_weight, as_points=True, **options)[0]
+
+
+def read_recorded(mixture: Mixture, x: Any, **options: Any) -> Evaluation:
+    """Check rows for a prediction, which needs their cells where a component is narrow."""
+    mixture, batch, flags = points = read_points(mixture, x, **options)
+    family, cells = mixture.family, mixture.cells
+    if options.get("clean") or not may_hold(cells.step > 0):
+        return points
+    if not may_hold(unresolved := family.unresolved_columns(mixture.params, cells)):
+        return points
+    cells = cells._replace(step=namespace(unresolved).where(unresolved, cells.step, 0))
+    # A row's answer must not depend on the other rows, so a table has to cover them all.
+    flags = dataclasses.replace(flags, ties=True, levels=find_all_levels(batch.x, cells))
+    return Evaluation(assemble(family, mixture.weights, mixture.params, cells), batch, flags)

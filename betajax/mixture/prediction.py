@@ -8,7 +8,7 @@ from betajax.data.tables import is_sparse
 from betajax.data.validation import InvalidValueError
 from betajax.mixture import Mixture
 from betajax.mixture.density import score_rows
-from betajax.mixture.inputs import read_points
+from betajax.mixture.inputs import read_points, read_recorded
 from betajax.mixture.slots import with_spare_slots
 
 _VALUES_PER_CHUNK = 2**20
@@ -35,12 +35,17 @@ def chunk_rows(x: Any, n_components: int) -> int:
 
 
 def predict(mixture: Mixture, x: Any, answer: str) -> np.ndarray:
-    """Return `score_rows` of a NumPy, memory-mapped or CSR table, chunk by chunk."""
+    """Return `score_rows` of a NumPy, memory-mapped or CSR table, chunk by chunk.
+
+    The answer "evidence" is "log_prob" with rounded values read as for the responsibilities.
+    """
+    read = read_points if answer == "log_prob" else read_recorded
+    answer = "log_prob" if answer == "evidence" else answer
     n, size = x.shape[0], chunk_rows(x, mixture.n_components)
     result = None
     for first in range(0, n, size):
         try:
-            given, batch, flags = read_points(mixture, x[first : first + size], pad=True)
+            given, batch, flags = read(mixture, x[first : first + size], pad=True)
         except InvalidValueError as error:
             raise error.shifted(first) from None
         rows = min(size, n - first)

@@ -9,7 +9,7 @@ from jax import Array
 
 from betajax.cells import Encoding
 from betajax.data.batch import Batch, DataFlags
-from betajax.families.protocols import Encoder, Family
+from betajax.families.protocols import Costs, Encoder, Family
 from betajax.mixture import Mixture
 from betajax.runtime.arrays import normalise
 from betajax.runtime.tracing import PyTree
@@ -69,6 +69,28 @@ class Scorer(NamedTuple):
     def log_joint(self, block: Block) -> Array:
         """Return log p(row, component) less the row's offset, (K, B)."""
         return self.add_mixing(self.log_densities(block), block)
+
+
+class RowScorer(NamedTuple):
+    """Scores rows that are not encoded yet. With ties, it uses the probabilities of their cells."""
+
+    scorer: Scorer
+    costs: Costs
+    from_centres: bool  # Without a table of levels, each row's cell is integrated on its own.
+
+    @classmethod
+    def of(cls, mixture: Mixture, flags: DataFlags) -> "RowScorer":
+        """Do the work that depends on the parameters alone."""
+        from_centres = flags.ties and flags.levels is None
+        encoding = encoding_of(mixture, flags.untied if from_centres else flags)
+        costs = mixture.family.costs(mixture.params, encoding)
+        return cls(Scorer.of(mixture, encoding), costs, from_centres)
+
+    def score(self, rows: Batch) -> tuple[Block, Array, Array]:
+        """Return the block, log p(row, component) less the offsets, (K, B), and those, (B,)."""
+        block, offsets = encode_block(self.scorer.family.encoder, self.costs.encoding, rows)
+        correction = self.costs.cell_correction(rows.x) if self.from_centres else 0
+        return block, self.scorer.log_joint(block) + correction, offsets
 
 
 def posterior(log_joint: Array, weights: Array) -> tuple[Array, Array]:

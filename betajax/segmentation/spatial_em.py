@@ -11,7 +11,7 @@ from betajax.data.arguments import check_count
 from betajax.data.blocks import pad_rows, padded_size
 from betajax.em.steps import em_step
 from betajax.families import Beta, CopulaBeta
-from betajax.families.protocols import Family
+from betajax.families.protocols import Family, check_family
 from betajax.fitting.fit import find_cells, fit
 from betajax.mixture.density import responsibilities
 from betajax.segmentation.patches import FEATURE_STEP, MAX_PATCHES, patch_features, pixel_labels
@@ -72,6 +72,8 @@ def segment(
     check_prior(strength, radius, features.dtype)
     if family is None:
         family = CopulaBeta() if features.shape[2] > 1 else Beta()
+    # The features lie on no grid. Their step is a blur that keeps a flat region's component wide.
+    family = check_family(family).averaged()
     with jax.enable_x64(True):
         labels = _label_patches(key, features, n_segments, family, strength, radius, n_sweeps)
     return pixel_labels(image, _darkest_first(labels, features[..., 0]), max_patches=max_patches)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
-from betajax.families.beta import Beta
+from betajax.families.beta import AveragedBeta
 from betajax.families.copula import gaussian, normal_scores
 from betajax.families.copula.costs import CopulaCosts
 from betajax.families.copula.density import CopulaTables, copula_log_densities, tabulate_copula
@@ -39,7 +39,7 @@ class CopulaParams(NamedTuple):
     correlation: AnyArray
 
 
-_MARGINS = Beta()
+_MARGINS = AveragedBeta()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ class CopulaBeta(Family):
     encoder = CopulaEncoder("CopulaBeta")
     hints = SearchHints(cost=10)
     step_rule = GradientStep()
-    weak_shape_prior = Beta.weak_shape_prior
+    weak_shape_prior = _MARGINS.weak_shape_prior
 
     def __post_init__(self) -> None:
         if not 0 <= self.shrinkage < math.inf:

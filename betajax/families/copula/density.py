@@ -10,12 +10,12 @@ from jax import Array
 from betajax.cells import Encoding
 from betajax.cells.geometry import edge_widths
 from betajax.data.batch import DataFlags
-from betajax.families.beta import Beta
+from betajax.families.beta import AveragedBeta
 from betajax.families.copula import gaussian, normal_scores, score_tables
 from betajax.families.copula.encoder import CopulaFeatures
 from betajax.families.core.continuous import Natural
 
-_MARGINS = Beta()
+_MARGINS = AveragedBeta()
 
 
 class CopulaTables(NamedTuple):

@@ -12,7 +12,7 @@ from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import at_edges, classify
 from betajax.data.batch import DataFlags
 from betajax.data.blocks import SINGLE_BLOCK
-from betajax.families.beta import BetaEncoder
+from betajax.families.beta import AveragedBetaEncoder
 from betajax.families.copula import score_tables
 from betajax.runtime.tracing import AnyArray, PyTree, certainly
 
@@ -27,7 +27,7 @@ class CopulaFeatures(NamedTuple):
     sides: Array | None  # −1 in the lower edge cell, 1 in the upper one and 0 elsewhere.
 
 
-class CopulaEncoder(BetaEncoder):
+class CopulaEncoder(AveragedBetaEncoder):
     """Reads complete rows as `Beta` does, and prepares their scores."""
 
     takes_missing = False
@@ -36,10 +36,6 @@ class CopulaEncoder(BetaEncoder):
         """Look for edge values, steps and levels."""
         few_levels = certainly(score_tables.has_few_levels, x, cells)
         return dataclasses.replace(super().find_flags(x, cells), few_levels=few_levels)
-
-    def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> None:
-        """Find none, since a row's cell does not factorise."""
-        return None
 
     def row_order(self, x: np.ndarray, encoding: Encoding) -> np.ndarray | None:
         """Put the rows with edge values last, so that few blocks have any."""

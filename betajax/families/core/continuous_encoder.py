@@ -79,6 +79,11 @@ class ContinuousEncoder(Encoder):
         missing = self.takes_missing and possibly(lambda x: np.isnan(x.min()), x)
         return DataFlags(possibly(_has_edges, x, cells), missing, ties=may_hold(cells.step > 0))
 
+    def special_values(self, x: np.ndarray, cells: Cells) -> dict[str, np.ndarray]:
+        """Return the values in each edge cell, and the missing ones."""
+        lower, upper = (side.T & cells.varies for side in at_edges(x.T, cells))
+        return {"at lower bound": lower, "at upper bound": upper, "missing": np.isnan(x)}
+
     def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
         """Return the features, (F, B), and the offsets, (B,)."""
         cells, flags = encoding

@@ -32,22 +32,31 @@ class Coded(NamedTuple):
 
 def tabulate_levels(shapes: Array, levels: Array, step: Array) -> Array:
     """Return the corrections for `shapes`, (K, d, 2), as (d·L + 1, K). The last row is 0."""
-    used = levels < 1
-    x = jnp.where(used, levels, 0.5)
-    half = jnp.where(used, half_widths(x, step), 0)
-    a, b = jnp.where(shapes > 0, shapes, 1).T[:, :, None]
-    x, half, width = x[..., None], half[..., None], jnp.clip(step, 1e-30, 0.5)[:, None, None]
-
-    # The cells of a grid that is offset by half a step reach the bounds.
-    lower, upper = half > _TOUCHING * x, half > _TOUCHING * (1 - x)
-    ends = log_edge_integral(jnp.stack([a, b]), jnp.stack([b, a]), width[None])
-    at_centre = (a - 1) * jnp.log(x) + (b - 1) * jnp.log1p(-x)
-    at_ends = jnp.where(lower, ends[0], ends[1]) - jnp.log(width) - at_centre
-    inner = _inner_ratios(*jnp.broadcast_arrays(a, b), x, jnp.where(lower | upper, 0, half))
-
+    a, b, x, half = _cells(shapes, levels, step)
     averaged = (a - 1) * mean_log_shift(half / x) + (b - 1) * mean_log_shift(half / (1 - x))
-    table = jnp.where(lower | upper, at_ends, inner) - averaged
+    table = log_cell_ratios(shapes, levels, step) - averaged
     return jnp.pad(table.reshape(levels.size, -1), ((0, 1), (0, 0)))
+
+
+def log_cell_ratios(shapes: Array, levels: Array, step: Array) -> Array:
+    """Return the log of each cell's mean density over that at its level, (d, L, K)."""
+    a, b, x, half = _cells(shapes, levels, step)
+    # The outer cells of a grid that is offset by half a step reach the bounds.
+    lower, upper = half > _TOUCHING * x, half > _TOUCHING * (1 - x)
+    width = jnp.where(step > 0, jnp.minimum(step, 0.5), 0.5)[:, None, None]
+    ends = log_edge_integral(jnp.stack([a, b]), jnp.stack([b, a]), width[None])
+    at_level = (a - 1) * jnp.log(x) + (b - 1) * jnp.log1p(-x)
+    outer = jnp.where(lower, ends[0], ends[1]) - jnp.log(width) - at_level
+    return jnp.where(
+        lower | upper, outer, _inner_ratios(a, b, x, jnp.where(lower | upper, 0, half))
+    )
+
+
+def _cells(shapes: Array, levels: Array, step: Array) -> tuple[Array, Array, Array, Array]:
+    """Return a and b, (d, 1, K), and the cells' centres and half widths, (d, L, 1)."""
+    a, b = jnp.where(shapes > 0, shapes, 1).T[:, :, None]
+    x = jnp.where(levels < 1, levels, 0.5)
+    return a, b, x[..., None], jnp.where(levels < 1, half_widths(x, step), 0)[..., None]
 
 
 @forward_differentiated
@@ -91,4 +100,8 @@ def count_levels(table: Array, block: Coded, responsibilities: Array) -> Array:
     def count() -> Array:
         return nothing.at[block.codes].add(responsibilities.T[None], mode="promise_in_bounds")
 
-    return count() if block.any_level is None else jax.lax.cond(block.any_level, count, lambda: nothing)
+    return (
+        count()
+        if block.any_level is None
+        else jax.lax.cond(block.any_level, count, lambda: nothing)
+    )

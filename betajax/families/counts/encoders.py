@@ -15,7 +15,7 @@ from betajax.data.tables import is_sparse, with_failures
 from betajax.data.validation import Rule
 from betajax.families.core.layouts import Layout, Pairs
 from betajax.families.protocols import Encoder
-from betajax.runtime.tracing import AnyArray, certainly, may_hold
+from betajax.runtime.tracing import AnyArray, certainly, may_hold, namespace
 from betajax.special.gamma import log_ways
 
 MAX_COUNT = 1e12
@@ -166,9 +166,20 @@ class PairEncoder(CountEncoder):
             )
         return x[:, None] if x.ndim == 2 else x
 
+    def to_unit_scale(self, x: AnyArray, cells: Cells) -> AnyArray:
+        """Read a pair that holds NaN as one without trials."""
+        missing = x != x
+        if not may_hold(missing):
+            return x
+        return namespace(x).where(missing.any(axis=-1, keepdims=True), 0, x)
+
+    def special_values(self, x: np.ndarray, cells: Cells) -> dict[str, np.ndarray]:
+        """Return the entries without trials."""
+        return {"missing": x.sum(axis=-1) == 0}
+
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
         """Look for entries without trials, which are missing values."""
-        return DataFlags(missing=x.shape[1] > 1 and may_hold(x[..., 0] + x[..., 1] == 0))
+        return DataFlags(missing=x.shape[1] > 1 and may_hold(~(x[..., 0] + x[..., 1] > 0)))
 
     def from_table(self, x: Any, n_columns: int, trials: Any) -> Any:
         """Pair successes with their `trials`, or else each column with the next."""

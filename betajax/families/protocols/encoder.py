@@ -99,7 +99,11 @@ class Encoder(Static, abc.ABC):
         """Return each row's place in [0, 1], or −1, −2 or −3 for kinds of row to keep apart."""
         raise NotImplementedError
 
-    # Plots
+    # Reports and plots
+
+    def special_values(self, x: np.ndarray, cells: Cells) -> dict[str, np.ndarray]:
+        """Return masks, (N, d), of the checked values that are censored or missing, by kind."""
+        return {}
 
     def dimension(self, n_columns: int) -> int:
         """Return how many of a row's proportions can vary freely."""

@@ -14,7 +14,7 @@ from betajax.families.protocols.moments import Moments
 from betajax.families.protocols.parameters import Parametrisation
 from betajax.families.protocols.steps import ExactStep
 from betajax.runtime.static import Static
-from betajax.runtime.tracing import PyTree
+from betajax.runtime.tracing import AnyArray, PyTree
 
 
 class SearchHints(NamedTuple):
@@ -78,6 +78,14 @@ class Family(Static, Parametrisation, Moments):
     ) -> Array:
         """Sum the last argument. A linear family can spare that, given `pull_back`'s `gradient`."""
         return weighted_log_densities.sum()
+
+    def unresolved_columns(self, params: PyTree, cells: Cells) -> AnyArray:
+        """Tell in which columns, (d,), a prediction must use the probabilities of the cells."""
+        return False
+
+    def averaged(self) -> "Family":
+        """Return the form of this family that takes the mean log-density over every cell."""
+        return self
 
     # The M-step
 

@@ -79,7 +79,10 @@ def _budget(
     inputs: Inputs, summary: Problem, run: EMState, thinning: Array, binned: bool
 ) -> Budget:
     """Return the budget of a search, which grows with K and with how cheap its trials are."""
-    n_rows, size = jnp.maximum(inputs.merged_rows, inputs.batch.x.shape[0]), summary.blocks.weights.size
+    n_rows, size = (
+        jnp.maximum(inputs.merged_rows, inputs.batch.x.shape[0]),
+        summary.blocks.weights.size,
+    )
     # A few merged rows are as cheap and as faithful as bins.
     like_bins = binned | ((inputs.merged_rows > 0) & (size <= SEARCH.n_bins[-1][1]))
     k, (least, most) = summary.active.sum(dtype=jnp.int32), SEARCH.patience_range
@@ -97,7 +100,9 @@ def _budget(
         n_init=n_init,
         patience=patience,
         progress=progress.astype(thinning.dtype),
-        confirmations=jnp.where(many_rows, np.int32(SEARCH.binned_confirmations), SEARCH.confirmations),
+        confirmations=jnp.where(
+            many_rows, np.int32(SEARCH.binned_confirmations), SEARCH.confirmations
+        ),
         max_trials=allowance + 2 * patience,
         annealing_effort=annealing_effort,
         max_annealed_trials=allowance + SEARCH.max_annealed_trials,
