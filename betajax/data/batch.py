@@ -61,8 +61,9 @@ class DataFlags:
     exact: bool = _switch()
     """The result goes to the user, so a family must not trade digits for speed."""
     constants: bool = _switch()  # A column that was constant in training may hold another value.
-    provisional: bool = _switch()
-    """Whether there are edge values and ties is not known yet, but the cells will show it."""
+    edges_in_cells: bool = _switch()
+    """Whether there are edge values is not known yet, but the cells' `reach` will show it."""
+    ties_in_cells: bool = _switch()  # The same for ties, and the cells' `step`.
     levels: AnyArray = None
     """The rounded values, (d, L), that count with their cell's probability.
 

@@ -98,7 +98,7 @@ class BetaEncoder(AveragedBetaEncoder):
         if levels is None:
             return linear, offsets
         columns = jax.lax.stop_gradient(x.T)
-        if not encoding.flags.provisional:
+        if not encoding.flags.ties_in_cells:
             return Coded(linear, level_codes(columns, levels), None), offsets
         any_level, blank = (step > 0).any(), jnp.zeros(columns.shape, jnp.int32)
         codes = jax.lax.cond(any_level, lambda: level_codes(columns, levels), lambda: blank)

@@ -30,8 +30,8 @@ def attach_derivatives(result: FitResult, inputs: Inputs) -> FitResult:
     """Make a result that was computed without derivatives depend on the data and the priors."""
     assert result.statistics is not None
     batch, constraints = inputs.batch._replace(valid=None), inputs.constraints
-    # That flag brings a `cond`, which JAX cannot transpose once `vmap` has batched it.
-    flags = dataclasses.replace(inputs.encoding.flags, provisional=False)
+    # Those flags bring a `cond`, which JAX cannot transpose once `vmap` has batched it.
+    flags = dataclasses.replace(inputs.encoding.flags, edges_in_cells=False, ties_in_cells=False)
     model = ModelInputs(result.mixture, batch, flags, constraints, inputs.unit)
     sums = result.statistics.scaled(1 / inputs.unit).sums
     mask = fitted_coordinates(result.mixture, constraints, sums)

@@ -150,7 +150,7 @@ def _find_flags(encoder: Encoder, batch: Batch, cells: Cells, options: FitOption
         flags = flags.with_levels(encoder.find_levels(batch.x, batch.weights, cells))
     if options.cells is not None:
         return cells.for_new_rows(flags)
-    return dataclasses.replace(flags, provisional=flags.edges and is_traced(cells))
+    return dataclasses.replace(flags, edges_in_cells=flags.edges and is_traced(cells))
 
 
 def _stopping_rule(options: FitOptions, dtype: Any) -> StoppingRule:

@@ -71,7 +71,7 @@ class ContinuousFamily(GroupedFamily):
             a, b = jnp.moveaxis(jnp.where(pairs > 0, pairs, 1), -1, 0)
             return log_edge_integral(a, b, widths[None]) - jnp.log(widths)[None]
 
-        if not encoding.flags.provisional:
+        if not encoding.flags.edges_in_cells:
             return integrate()
         used = (encoding.cells.reach > 0).any()
         return jax.lax.cond(used, integrate, lambda: jnp.zeros_like(pairs[..., 0]))

@@ -19,7 +19,7 @@ from betajax.data.validation import Rule
 from betajax.families.core.layouts import Layout
 from betajax.families.protocols import Encoder
 from betajax.runtime.arrays import dot, standardise, where_leading
-from betajax.runtime.tracing import AnyArray, PyTree, may_hold, possibly
+from betajax.runtime.tracing import AnyArray, PyTree, certainly, may_hold, possibly
 
 
 class Logs(NamedTuple):
@@ -77,7 +77,9 @@ class ContinuousEncoder(Encoder):
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
         """Look for edge values, missing values and steps."""
         missing = self.takes_missing and possibly(lambda x: np.isnan(x.min()), x)
-        return DataFlags(possibly(_has_edges, x, cells), missing, ties=may_hold(cells.step > 0))
+        ties = may_hold(cells.step > 0)
+        in_doubt = ties and not certainly(np.any, cells.step)
+        return DataFlags(possibly(_has_edges, x, cells), missing, ties, ties_in_cells=in_doubt)
 
     def special_values(self, x: np.ndarray, cells: Cells) -> dict[str, np.ndarray]:
         """Return the values in each edge cell, and the missing ones."""
