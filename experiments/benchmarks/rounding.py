@@ -13,7 +13,7 @@ MIXTURES = [
     bj.Mixture(bj.Dirichlet(), [0.5, 0.5], [[0.3, 6, 0.6], [5, 0.4, 3]]),
     bj.Mixture(bj.MultivariateBeta(), [0.5, 0.5], [[0.4, 3, 6], [9, 0.5, 4]]),
 ]
-GRIDS = {"2 decimals": 100, "8 bits": 255, "3 decimals": 1000}
+GRIDS = {"1 decimal": 10, "2 decimals": 100, "8 bits": 255, "3 decimals": 1000}
 
 
 def main() -> None:
