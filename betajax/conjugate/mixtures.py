@@ -1,7 +1,7 @@
 """Inference under a prior that is a mixture of Dirichlet or Beta distributions."""
 
 import functools
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from betajax.runtime.tracing import AnyArray, certainly
 from betajax.special.arguments import Numbers, common_dtype
 from betajax.special.elementwise import same_rank
 
-Model: TypeAlias = Any
+type Model = Any
 """A `Mixture`, or a `FitResult`, a `Selection` or a fitted estimator that holds one."""
 
 

@@ -29,7 +29,7 @@ class Batch(NamedTuple):
         weights = jnp.ones(self.x.shape[0], self.x.dtype) if self.weights is None else self.weights
         return weights if self.valid is None else jnp.where(self.valid, weights, jnp.nan)
 
-    def padded(self, padding: PyTree, multiple: int = 1) -> "Batch":
+    def padded(self, padding: PyTree, multiple: int = 1) -> Batch:
         """Add rows of weight zero to concrete data, up to one of a few sizes."""
         n = self.x.shape[0]
         size = multiple * padded_size(-(-n // multiple))
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
         x, log_priors = pad_rows((self.x, self.log_priors), size, (padding, 0))
         return Batch(x, weights, None, log_priors)
 
-    def split(self, padding: PyTree) -> "Batch":
+    def split(self, padding: PyTree) -> Batch:
         """Cut the rows into blocks along a new first axis."""
         rows = Batch(self.x, self.row_weights(), None, self.log_priors)
         return split_rows(rows, Batch(padding, 0, 0, 0))
@@ -71,10 +71,10 @@ class DataFlags:
     """
 
     @property
-    def untied(self) -> "DataFlags":
+    def untied(self) -> DataFlags:
         """The flags for reading each inner value as a point, not as a cell."""
         return DataFlags(self.edges, self.missing, constants=self.constants)
 
-    def with_levels(self, levels: AnyArray | None) -> "DataFlags":
+    def with_levels(self, levels: AnyArray | None) -> DataFlags:
         """Return the same flags with other `levels`."""
         return dataclasses.replace(self, levels=levels)

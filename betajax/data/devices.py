@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,8 +10,6 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from betajax.runtime.tracing import PyTree, is_spread, is_traced
-
-T = TypeVar("T")
 
 
 @jax.tree_util.register_static
@@ -23,7 +21,7 @@ class Placement:
     axes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, x: Any) -> "Placement":
+    def of(cls, x: Any) -> Placement:
         """Return where the rows of `x` lie."""
         if not isinstance(x, jax.Array):
             return cls()
@@ -39,11 +37,11 @@ class Placement:
         return cls(automatic, axes if isinstance(axes, tuple) else (axes,))
 
     @classmethod
-    def over(cls, devices: Any) -> "Placement":
+    def over(cls, devices: Any) -> Placement:
         """Return the placement that splits rows evenly over `devices`."""
         return cls(Mesh(np.array(devices), ("rows",)), ("rows",)) if len(devices) > 1 else cls()
 
-    def put(self, rows: T) -> T:
+    def put[T](self, rows: T) -> T:
         """Place arrays whose first axis is the rows."""
         if is_traced(rows):
             return rows
@@ -51,15 +49,15 @@ class Placement:
             return _to_device(rows)
         return jax.device_put(rows, NamedSharding(self.mesh, PartitionSpec(self.axes)))
 
-    def local(self, tree: T) -> T:
+    def local[T](self, tree: T) -> T:
         """Copy something small that every device has to one device of this process."""
         return tree if self.mesh is None or is_traced(tree) else jax.tree.map(_local_copy, tree)
 
-    def map(self, function: Callable[[PyTree, PyTree], T], shared: PyTree, rows: PyTree) -> T:
+    def map[T](self, function: Callable[[PyTree, PyTree], T], shared: PyTree, rows: PyTree) -> T:
         """Apply `function` to each device's `rows`, and join the results along their first axis."""
         return self._on_shards(function, shared, rows, PartitionSpec(self.axes))
 
-    def sum(self, function: Callable[[PyTree, PyTree], T], shared: PyTree, rows: PyTree) -> T:
+    def sum[T](self, function: Callable[[PyTree, PyTree], T], shared: PyTree, rows: PyTree) -> T:
         """Apply `function` to each device's `rows`, and add up the results."""
 
         def summed(shared: PyTree, rows: PyTree) -> T:
@@ -67,7 +65,7 @@ class Placement:
 
         return self._on_shards(summed, shared, rows, PartitionSpec())
 
-    def _on_shards(
+    def _on_shards[T](
         self, function: Callable[[PyTree, PyTree], T], shared: PyTree, rows: PyTree, out: Any
     ) -> T:
         if self.mesh is None:
@@ -79,7 +77,7 @@ class Placement:
         return mapped(shared, rows)
 
 
-def _to_device(rows: T) -> T:
+def _to_device[T](rows: T) -> T:
     # Small arrays travel more quickly as the arguments of a program.
     return jax.tree.map(lambda leaf: jax.device_put(leaf) if leaf.size > 2**14 else leaf, rows)
 

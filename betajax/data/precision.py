@@ -7,15 +7,12 @@ depends on the logarithms of those distances.
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from betajax.runtime.tracing import PyTree, is_traced
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _SINGLE = np.finfo(np.float32)
 
@@ -40,11 +37,11 @@ def needs_double(x: Any, bounds: Any, *others: PyTree) -> bool:
         low_zone, high_zone = (abs(end) * _SINGLE.eps / 4 / _MOST_ERROR for end in (low, high))
         near_low = (values > low) & (values < low + low_zone + _SINGLE.tiny / _MOST_ERROR)
         return bool(near_low.any() or ((values < high) & (values > high - high_zone)).any())
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False  # Traced, or invalid in a way that the input check will name.
 
 
-def keeps_precision(function: Callable[P, T]) -> Callable[P, T]:
+def keeps_precision[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Let an eager call of ``function(mixture, …, x, …)`` use float64 if `x` needs it."""
     signature = inspect.signature(function)
 
@@ -60,7 +57,7 @@ def keeps_precision(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def in_double_if(needed: bool, compute: Callable[[], T]) -> T:
+def in_double_if[T](needed: bool, compute: Callable[[], T]) -> T:
     """Return `compute()` in JAX's usual dtypes, from a computation in float64 if it is `needed`."""
     if not needed:
         return compute()

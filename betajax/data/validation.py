@@ -28,11 +28,11 @@ class InvalidValueError(ValueError):
         place = "" if self.column is None else f", column {self.column!r}"
         return f"Row {self.row}{place} {self.fault}"
 
-    def shifted(self, rows: int) -> "InvalidValueError":
+    def shifted(self, rows: int) -> InvalidValueError:
         """Return the same error for a table that has `rows` more rows before it."""
         return InvalidValueError(self.row + rows, self.column, self.fault)
 
-    def named(self, names: Sequence[str] | None) -> "InvalidValueError":
+    def named(self, names: Sequence[str] | None) -> InvalidValueError:
         """Return the same error with the column's name for its position."""
         if names is None or not isinstance(self.column, int):
             return self

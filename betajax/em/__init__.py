@@ -35,14 +35,14 @@ class Statistics:
     log_likelihood: Array
     constant: Array
 
-    def scaled(self, factor: Array) -> "Statistics":
+    def scaled(self, factor: Array) -> Statistics:
         """Return the statistics of the same rows with `factor` times the weight."""
         return jax.tree.map(lambda leaf: factor * leaf, self)
 
-    def __add__(self, other: "Statistics") -> "Statistics":
+    def __add__(self, other: Statistics) -> Statistics:
         return jax.tree.map(jnp.add, self, other)
 
-    def __radd__(self, other: int) -> "Statistics":
+    def __radd__(self, other: int) -> Statistics:
         # The built-in `sum` starts from 0.
         return self if other == 0 else NotImplemented
 

@@ -19,7 +19,7 @@ class Training(NamedTuple):
     fingerprint: tuple[Any, ...]  # Identifies the rows to which `per_row` belongs.
 
     @classmethod
-    def of(cls, x: Any, model: dict[str, Any], per_row: dict[str, Any]) -> "Training":
+    def of(cls, x: Any, model: dict[str, Any], per_row: dict[str, Any]) -> Training:
         """Copy the options of a fit to the rows `x`."""
         copies = {name: as_floats(values, np.float64).copy() for name, values in per_row.items()}
         return cls(model, copies, _fingerprint(x) if per_row else ())

@@ -164,7 +164,7 @@ class Beta(AveragedBeta):
         variances = (params / total[..., None]).prod(axis=-1) / (total + 1)
         return is_rounded(cells) & (variances.min(axis=0) < (_RESOLVED_STEPS * cells.step) ** 2)
 
-    def averaged(self) -> "AveragedBeta":
+    def averaged(self) -> AveragedBeta:
         """Return the form without levels."""
         return AveragedBeta()
 

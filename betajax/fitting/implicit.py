@@ -58,7 +58,6 @@ def _optimum_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
         tol, maxiter = float(np.finfo(point.dtype).eps) ** 0.75, min(10 * len(point), 5000)
         return jax.scipy.sparse.linalg.cg(product, push, tol=tol, maxiter=maxiter)[0]
 
-    # JAX 0.10 cannot transpose `cg` on its own.
     shift = jax.lax.custom_linear_solve(
         information_product(model, mask),
         jax.jvp(

@@ -51,7 +51,7 @@ class Inputs(NamedTuple):
     search_levels: AnyArray = None  # The levels that the search uses too.
     merged_rows: AnyArray = np.float32(0)  # The number of rows, if their repeats were merged.
 
-    def for_search(self) -> "Inputs":
+    def for_search(self) -> Inputs:
         """Return the inputs in which only coarse columns count with their cells' probabilities."""
         cells, flags = self.encoding
         return self._replace(encoding=Encoding(cells, flags.with_levels(self.search_levels)))

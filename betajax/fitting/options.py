@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from betajax.cells import Cells
 from betajax.em.inputs import ModelOptions
@@ -11,7 +11,7 @@ from betajax.families.protocols import Family, check_family
 from betajax.mixture import Mixture, check_mixture
 from betajax.runtime.tracing import to_host
 
-Callback: TypeAlias = Callable[[int, float], Any]
+type Callback = Callable[[int, float], Any]
 
 N_INIT = 2
 TOL = 1e-3

@@ -48,7 +48,7 @@ class Problem(NamedTuple):
         """Whether near rows may be replaced by their mean features."""
         return self.family.encoder.lies_on_a_line(self.encoding.cells)
 
-    def with_block(self, block: Block) -> "Problem":
+    def with_block(self, block: Block) -> Problem:
         """Return the same problem on one other block."""
         return self._replace(blocks=take(block, None), placement=Placement())
 

@@ -49,7 +49,7 @@ class StopState(NamedTuple):
         """Tell whether `reason` is one of these."""
         return functools.reduce(jnp.logical_or, [self.reason == int(each) for each in reasons])
 
-    def reopened(self) -> "StopState":
+    def reopened(self) -> StopState:
         """Let a run go on with other data. If it had converged, one more step must confirm that."""
         return StopState(self.reason, self.streak.clip(max=EM.confirming_steps - 1))
 

@@ -86,7 +86,7 @@ class Mixture:
         """The number of columns of the data, d."""
         return self.cells.step.shape[-1]
 
-    def replace(self, **changes: Any) -> "Mixture":
+    def replace(self, **changes: Any) -> Mixture:
         """Return a copy with other `weights`, `params` or `cells`."""
         return dataclasses.replace(self, **changes)
 
@@ -102,7 +102,7 @@ class Mixture:
         return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in _LEAVES], self.family
 
     @classmethod
-    def tree_unflatten(cls, family: Family, children: tuple[PyTree, ...]) -> "Mixture":
+    def tree_unflatten(cls, family: Family, children: tuple[PyTree, ...]) -> Mixture:
         """Rebuild without checks, because JAX also passes gradients and placeholders."""
         mixture = object.__new__(cls)
         mixture.__dict__.update(zip(_LEAVES, children, strict=True), family=family)

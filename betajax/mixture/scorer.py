@@ -49,7 +49,7 @@ class Scorer(NamedTuple):
     log_weights: Array
 
     @classmethod
-    def of(cls, mixture: Mixture, encoding: Encoding) -> "Scorer":
+    def of(cls, mixture: Mixture, encoding: Encoding) -> Scorer:
         """Do the work that depends on the parameters alone."""
         family = mixture.family
         coefficients = family.coefficients(family.natural(mixture.params, encoding.cells), encoding)
@@ -79,7 +79,7 @@ class RowScorer(NamedTuple):
     from_centres: bool  # Without a table of levels, each row's cell is integrated on its own.
 
     @classmethod
-    def of(cls, mixture: Mixture, flags: DataFlags) -> "RowScorer":
+    def of(cls, mixture: Mixture, flags: DataFlags) -> RowScorer:
         """Do the work that depends on the parameters alone."""
         from_centres = flags.ties and flags.levels is None
         encoding = encoding_of(mixture, flags.untied if from_centres else flags)

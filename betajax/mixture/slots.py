@@ -1,7 +1,5 @@
 """Spare components of weight zero, which let nearby numbers of components share a program."""
 
-from typing import TypeVar
-
 import jax
 import numpy as np
 
@@ -10,8 +8,6 @@ from betajax.families.protocols import Family
 from betajax.mixture import Mixture, assemble
 from betajax.runtime.arrays import take
 from betajax.runtime.tracing import namespace, to_host
-
-T = TypeVar("T")
 
 _LITTLE_WORK = 2**17
 """Up to so many values × components, a pass takes far less time than a call."""
@@ -49,6 +45,6 @@ def with_spare_slots(mixture: Mixture, batch: Batch) -> Mixture:
     return assemble(mixture.family, weights, params, mixture.cells)
 
 
-def first_components(tree: T, n_components: int) -> T:
+def first_components[T](tree: T, n_components: int) -> T:
     """Drop the spare slots from the first axis of each leaf, without compiling anything."""
     return jax.device_put(take(to_host(tree), slice(n_components)))

@@ -1,6 +1,6 @@
 """What every plot does with its arguments."""
 
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ class Estimator(Protocol):
     mixture_: Mixture
 
 
-Model: TypeAlias = Mixture | FitResult | Selection | Estimator
+type Model = Mixture | FitResult | Selection | Estimator
 MARGIN = 1e-4
 """Densities are drawn no nearer to an edge than this, where they may be infinite."""
 

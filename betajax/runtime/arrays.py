@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ import numpy as np
 from jax import Array
 
 from betajax.runtime.tracing import AnyArray, namespace
-
-T = TypeVar("T")
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -52,13 +50,13 @@ def where_leading(condition: AnyArray, if_true: AnyArray, if_false: AnyArray) ->
     return namespace(condition, if_true, if_false).where(mask, if_true, if_false)
 
 
-def choose(condition: Array, if_true: T, if_false: T) -> T:
+def choose[T](condition: Array, if_true: T, if_false: T) -> T:
     """Select between two pytrees of the same structure."""
     # A `where` for each leaf would be a kernel to compile for each.
     return jax.lax.cond(condition, lambda: if_true, lambda: if_false)
 
 
-def take(tree: T, index: Any) -> T:
+def take[T](tree: T, index: Any) -> T:
     """Index the first axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 

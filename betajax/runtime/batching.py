@@ -1,7 +1,7 @@
 """A rule for `vmap` that runs the members of a batch apart, and on all the cores where it can."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,10 +11,8 @@ from betajax.runtime.arrays import take
 from betajax.runtime.compiled import Program, needs_jit
 from betajax.runtime.tracing import PyTree, is_on_host_cpu
 
-T = TypeVar("T")
 
-
-def by_member(program: Program[T], adapt: Callable[..., tuple[Any, ...]]) -> Callable[..., T]:
+def by_member[T](program: Program[T], adapt: Callable[..., tuple[Any, ...]]) -> Callable[..., T]:
     """Return `program` with this rule.
 
     Inside `jit` the members run in turn, on one core. A bare `vmap` hands the rule its values, so

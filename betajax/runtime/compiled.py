@@ -14,7 +14,7 @@ import secrets
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,8 +24,6 @@ from jax.extend.mlir.passmanager import PassManager
 
 from betajax.runtime import store
 from betajax.runtime.fingerprint import count_cores, fingerprint
-
-T = TypeVar("T")
 
 MEMORY_LIMIT = 80 * 2**20
 """The bytes of executables that stay loaded. Each megabyte takes up to 400 of the 65,530 memory
@@ -74,7 +72,7 @@ _memory = _Memory()
 register_backend_cache(_memory, "betajax's programs")
 
 
-class Program(Generic[T]):
+class Program[T]:
     """A function whose positional arguments are pytrees, and whose keywords are static."""
 
     def __init__(self, function: Callable[..., T]) -> None:
@@ -186,7 +184,5 @@ def _options() -> dict[str, Any]:
         return {}
     # Level 1 compiles a little faster than the default, and its loops are as quick.
     hasty = jax.config.values.get("jax_disable_most_optimizations")
-    options: dict[str, Any] = {} if hasty else {"xla_backend_optimization_level": 1}
-    if store.IS_JAX_0_10:
-        options["xla_cpu_use_fusion_emitters"] = False  # The older ones take 40% less time.
-    return {name: v for name, v in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+    level = "xla_backend_optimization_level"
+    return {} if hasty or level in os.environ.get("XLA_FLAGS", "") else {level: 1}

@@ -22,13 +22,9 @@ from jax.experimental import serialize_executable
 
 VARIABLE = "BETAJAX_CACHE_DIR"
 SIZE_LIMIT = 512 * 2**20
-IS_JAX_0_10 = jax.__version_info__ < (0, 11)
 
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.program(\.\w+)?")
 _UNKNOWN_SIZE = 2**21
-_MISREAD_FEATURE = re.compile(rb"\+(?=(?:avx512\w+|prefer-no-\w+),)")
-"""From AVX-512 in an executable's list of features, JAX 0.10 infers two that no CPU has, and logs
-errors at every load. The list need not be checked, since an entry's name covers the CPU."""
 
 
 # JAX 0.12 compares this marker by identity. Pickled by value, it would give each result of a
@@ -85,8 +81,7 @@ def save(path: Path | None, executable: jax.stages.Compiled) -> int:
         parts = serialize_executable.serialize(executable)
         size = len(parts[0])
         if path is not None:
-            payload = pickle.dumps(parts)
-            _write(path, _MISREAD_FEATURE.sub(b"-", payload) if IS_JAX_0_10 else payload)
+            _write(path, pickle.dumps(parts))
             _make_room(path.parent)
     return size
 

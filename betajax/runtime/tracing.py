@@ -7,7 +7,7 @@ anything, and loops in `lax`.
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,9 @@ import numpy as np
 
 from betajax.runtime.compiled import program
 
-PyTree: TypeAlias = Any
-AnyArray: TypeAlias = Any
+type PyTree = Any
+type AnyArray = Any
 """A NumPy array, a JAX array or a tracer."""
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def is_traced(*trees: PyTree) -> bool:
@@ -62,7 +59,7 @@ def certainly(test: Callable[..., AnyArray], *values: PyTree) -> bool:
     return namespace(values) is np and bool(np.any(test(*to_host(values))))
 
 
-def jit_unless_on_host(function: Callable[P, T]) -> Callable[P, T]:
+def jit_unless_on_host[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Compile `function` as a whole whenever its arguments need `jax.numpy`."""
     compiled = program(function)
 
@@ -73,12 +70,12 @@ def jit_unless_on_host(function: Callable[P, T]) -> Callable[P, T]:
     return dispatch
 
 
-def to_host(tree: T) -> T:
+def to_host[T](tree: T) -> T:
     """Turn every leaf into a NumPy array, unless one is traced."""
     return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
 
 
-def repeat(go_on: Callable[[T], AnyArray], step: Callable[[T], T], state: T) -> T:
+def repeat[T](go_on: Callable[[T], AnyArray], step: Callable[[T], T], state: T) -> T:
     """Apply `step` while `go_on` holds: a Python loop, or `lax.while_loop` under a trace."""
     if is_traced(state):
         return jax.lax.while_loop(go_on, step, state)
@@ -87,7 +84,7 @@ def repeat(go_on: Callable[[T], AnyArray], step: Callable[[T], T], state: T) -> 
     return state
 
 
-def only_if(condition: AnyArray, compute: Callable[[], T], otherwise: T) -> T:
+def only_if[T](condition: AnyArray, compute: Callable[[], T], otherwise: T) -> T:
     """Return `compute()` if `condition` holds.
 
     It is a loop of at most one turn, which stays idle under `vmap` unless some member needs it;
@@ -96,7 +93,7 @@ def only_if(condition: AnyArray, compute: Callable[[], T], otherwise: T) -> T:
     return repeat(lambda s: s[1], lambda _: (compute(), np.False_), (otherwise, condition))[0]
 
 
-def run_in_stretches(
+def run_in_stretches[T](
     advance: Callable[[T, AnyArray], T],
     is_finished: Callable[[T], AnyArray],
     state: T,

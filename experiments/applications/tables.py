@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from matplotlib import colormaps
@@ -51,9 +51,9 @@ LIKELIHOOD = "Held-out log-likelihood per row and column"
 ACCURACY = "Classification: accuracy"
 CHOICES = f"Components chosen, of 1 to {MAX_COMPONENTS}, by MML / BIC / AIC / ICL"
 
-Results: TypeAlias = dict[str, dict[str, list[Any]]]
+type Results = dict[str, dict[str, list[Any]]]
 """One table's values by measure and model: one a fold, a seed or a criterion."""
-Finding: TypeAlias = tuple[str, str, Any]
+type Finding = tuple[str, str, Any]
 """A measure, a model and a value."""
 
 

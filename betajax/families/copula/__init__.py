@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from betajax.families.protocols import Costs, Family, GradientStep, Prior, Searc
 from betajax.runtime.tracing import AnyArray, PyTree
 
 _LONGEST_STEP = 1.0
-_Terms: TypeAlias = tuple[Natural, gaussian.Dependence]
+type _Terms = tuple[Natural, gaussian.Dependence]
 
 
 class CopulaParams(NamedTuple):

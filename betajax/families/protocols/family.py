@@ -83,7 +83,7 @@ class Family(Static, Parametrisation, Moments):
         """Tell in which columns, (d,), a prediction must use the probabilities of the cells."""
         return False
 
-    def averaged(self) -> "Family":
+    def averaged(self) -> Family:
         """Return the form of this family that takes the mean log-density over every cell."""
         return self
 
