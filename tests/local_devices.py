@@ -17,6 +17,6 @@ if __name__ == "__main__":
     print(bj.BetaMixture(3, random_state=0).fit(X).log_likelihood_)
     rows = NamedSharding(Mesh(jax.devices(), ("rows",)), PartitionSpec("rows"))
     print(jax.jit(lambda x: bj.fit(KEY, x, 3, clean=True).log_likelihood)(jax.device_put(X, rows)))
-    with mock.patch.object(streaming, "_over_devices", wraps=streaming._over_devices) as passes:
+    with mock.patch.object(streaming, "over_devices", wraps=streaming.over_devices) as passes:
         print(bj.fit(KEY, bj.Chunks(np.split(X, 4)), 3, devices=jax.devices()).log_likelihood)
     assert {call.args[2].x.sharding.num_devices for call in passes.call_args_list} == {2}

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
 
 import betajax as bj
-from betajax.cells.levels import MAX_LEVELS, NO_LEVEL, find_levels
+from betajax.cells.levels import MAX_LEVELS, NO_LEVEL, find_levels, level_codes
 from betajax.cells.repeats import merge_repeats
 from betajax.data.batch import Batch
 from betajax.families.core.cell_integral import log_mean_ratio
@@ -71,6 +71,8 @@ def test_one_component_is_the_maximum_of_the_interval_likelihood(shapes, n_steps
     model = bj.BetaMixture("auto", random_state=0).fit(x[:, None])
     assert model.n_components_ == 1
     assert_allclose(model.shapes_[0, 0], interval_fit(low, high, counts), rtol=2e-3)
+    assert model.score(x[:, None]) == pytest.approx(model.lower_bound_)
+    assert model.log_likelihood_ == pytest.approx(model.log_likelihood_history_[-1])
     assert model.aic(x[:, None]) == pytest.approx(4 - 2 * model.log_likelihood_history_[-1])
 
 
@@ -155,6 +157,27 @@ def test_standard_errors_allow_for_what_rounding_hides():
     hessian = [[at(u + v) - at(u - v) - at(v - u) + at(-u - v) for u in moves] for v in moves]
     expected = np.sqrt(np.diag(np.linalg.inv(-np.array(hessian) / 4e-6)))
     assert_allclose(bj.standard_errors(mixture, x).params[0, 0], expected, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_derivatives_in_rounded_values_match_finite_differences():
+    x = to_grid(np.random.default_rng(0).beta(8, 8, (200, 1)), 4).clip(0.25, 0.75)
+    cells = bj.find_cells(x)
+
+    def summaries(stretch):
+        fit = bj.fit(KEY, x * stretch, 1, cells=cells, tol=1e-12)
+        return fit.mixture.params[0, 0, 0], fit.log_likelihood
+
+    with_slopes = jax.jit(lambda stretch: jax.jvp(summaries, (stretch,), (1.0,)))
+    above, below = (np.array(with_slopes(1 + move)[0]) for move in (1e-4, -1e-4))
+    assert_allclose(with_slopes(1.0)[1], (above - below) / 2e-4, rtol=1e-4)
+
+
+def test_values_a_rounding_error_apart_share_a_level():
+    x = (np.random.default_rng(0).binomial(10, 0.6, (5000, 10)) / 10).mean(axis=1, keepdims=True)
+    levels = find_levels(x, None, bj.find_cells(x))
+    assert (levels < NO_LEVEL).sum() == len(np.unique(x.round(9))) < len(np.unique(x))
+    assert_allclose(levels.take(jax.jit(level_codes)(x.T, levels)), x.T)
 
 
 def test_only_the_commonest_of_many_levels_are_kept():

@@ -1,9 +1,13 @@
 """The levels of rounded columns: the distinct values, whose cells a family can tabulate."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from betajax.cells import Cells
 from betajax.cells.geometry import at_edges
@@ -20,12 +24,14 @@ MAX_LEVELS = 1024
 """A column with more keeps only its commonest values, among which narrow components lie."""
 _SIZES = (_COARSE, 128, 256, MAX_LEVELS)
 _TRACED_SIZE = 256
+_NOISE = 8
+"""Values within so many rounding errors of each other, as means often are, make one level."""
 
 
 def find_levels(x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
     """Return the inner values of each rounded column in order, (d, L), or None if none has any."""
     if namespace(x, weights, cells) is not np:
-        return _find_on_device(*jax.lax.stop_gradient((x, weights, cells)))
+        return _find_on_device(x, weights, cells)
     rounded = np.flatnonzero(is_rounded(cells))
     columns = transposed(x if len(rounded) == x.shape[1] else x[:, rounded])
     columns = columns if weights is None or weights.all() else columns[:, weights > 0]
@@ -33,7 +39,8 @@ def find_levels(x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray
     found = []
     for j, column in zip(rounded, columns, strict=True):
         values = np.unique(column)
-        inner = _is_inner(values[None], Cells(*(part[j : j + 1] for part in cells)))[0]
+        apart = ~(np.diff(values, append=np.inf) <= _NOISE * np.finfo(x.dtype).eps * values)
+        inner = _is_inner(values[None], Cells(*(part[j : j + 1] for part in cells)))[0] & apart
         if inner.sum() > MAX_LEVELS:
             counts = inner * np.bincount(np.searchsorted(values, column), weights)
             inner = counts > np.sort(counts)[-MAX_LEVELS - 1]
@@ -71,11 +78,34 @@ def coarse_levels(levels: AnyArray | None, cells: Cells) -> AnyArray | None:
 
 @program
 def _find_on_device(x: Array, weights: Array | None, cells: Cells) -> Array:
+    weights = jnp.ones(len(x), x.dtype) if weights is None else weights
+    return _moving_with(_commonest(*jax.lax.stop_gradient((x, weights, cells))), x, weights)
+
+
+@jax.custom_jvp
+def _moving_with(levels: Array, x: Array, weights: Array) -> Array:
+    """Return the `levels`, each with the mean derivative of its values."""
+    return levels
+
+
+@functools.partial(_moving_with.defjvp, symbolic_zeros=True)
+def _follow_values(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Any]:
+    (levels, x, weights), moves = primals, tangents[1]
+    if isinstance(moves, SymbolicZero):
+        return levels, SymbolicZero(jax.typeof(levels))
+    codes = level_codes(x.T, levels).T
+    totals, counts = (
+        jnp.zeros(levels.size, x.dtype).at[codes].add(weights[:, None] * each, mode="drop")
+        for each in (moves, jnp.ones_like(x))
+    )
+    return levels, (totals / jnp.where(counts > 0, counts, 1)).reshape(levels.shape)
+
+
+def _commonest(x: Array, weights: Array, cells: Cells) -> Array:
     n, d = x.shape
-    weights = jnp.ones(n, x.dtype) if weights is None else weights
     none = jnp.full((d, min(n, _TRACED_SIZE)), NO_LEVEL, x.dtype)
 
-    def commonest(column: Array) -> Array:
+    def in_column(column: Array) -> Array:
         values = column.sort()
         counts = jax.ops.segment_sum(weights, jnp.searchsorted(values, column), n)
         counts = jnp.pad(jnp.where(values < 1, counts, 0), (0, 1))
@@ -84,7 +114,7 @@ def _find_on_device(x: Array, weights: Array | None, cells: Cells) -> Array:
 
     def find() -> Array:
         usable = is_rounded(cells)[:, None] & _is_inner(x.T, cells)
-        return jax.vmap(commonest)(jnp.where(usable, x.T, NO_LEVEL))
+        return jax.vmap(in_column)(jnp.where(usable, x.T, NO_LEVEL))
 
     return only_if(is_rounded(cells).any(), find, none)
 
@@ -101,8 +131,10 @@ def _is_inner(columns: AnyArray, cells: Cells) -> AnyArray:
 
 def level_codes(columns: Array, levels: Array) -> Array:
     """Return the place of each value, (d, B), among all the d·L levels, or d·L if it is none."""
-    slack = 2 * np.finfo(columns.dtype).eps * columns  # XLA may compute a value twice, differently.
-    places = jax.vmap(jnp.searchsorted)(levels, columns - slack).clip(max=levels.shape[1] - 1)
-    found = jnp.abs(jnp.take_along_axis(levels, places, axis=1) - columns) <= slack
+    slack = 8 * _NOISE * np.finfo(columns.dtype).eps * columns
+    low, high = columns - slack, columns + slack
+    places = jax.vmap(jnp.searchsorted)(levels, low).clip(max=levels.shape[1] - 1)
+    nearest = jnp.take_along_axis(levels, places, axis=1)
+    found = (low <= nearest) & (nearest <= high)
     starts = levels.shape[1] * jnp.arange(len(levels), dtype=places.dtype)[:, None]
     return jnp.where(found, starts + places, levels.size)

@@ -88,12 +88,12 @@ class FittedMixture(DensityMixin, BaseEstimator):
     def score(
         self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None, **layout: Any
     ) -> float:
-        """Return the mean log-density of the rows."""
+        """Return the mean log-likelihood of the rows. See `betajax.log_likelihood`."""
         with self._reading(X, layout) as x:
             weights = as_weights(sample_weight, x, need_some=True, exact=True)
             if weights is not None:
                 x, weights = x[weights > 0], weights[weights > 0]
-            scores = predict(self.mixture_, x, "log_prob")
+            scores = predict(self.mixture_, x, "evidence")
         return float(np.average(scores.astype(float), weights=weights))
 
     def criteria(
@@ -145,7 +145,7 @@ class FittedMixture(DensityMixin, BaseEstimator):
             return summarise(self, self._column_names(), None, None, {})
         with self._reading(X, layout) as x:
             options = self._training.options_for(x, sample_weight, same_rows=True)
-            tallies = tally_special_values(self.mixture_, x, options.get("sample_weight"))
+            tallies = tally_special_values(self.mixture_, x, options)
         small = count_coordinates(self.mixture_) <= _SUMMARY_PARAMETERS
         errors = self.standard_errors(X, sample_weight, **layout) if small else None
         scores = self.criteria(X, sample_weight, **layout)

@@ -65,13 +65,16 @@ def summarise(
     return Summary("\n".join(lines + _recording(model.mixture_.cells, names[:d], tallies)))
 
 
-def tally_special_values(mixture: Mixture, x: Any, sample_weight: Any) -> dict[str, np.ndarray]:
+def tally_special_values(
+    mixture: Mixture, x: Any, options: dict[str, Any]
+) -> dict[str, np.ndarray]:
     """Count each column's censored and missing values, in the rows that have weight."""
-    mixture, batch, _ = read_points(mixture, x, sample_weight)
+    mixture, batch, _ = read_points(mixture, x, options.get("sample_weight"))
     masks = mixture.family.encoder.special_values(batch.x, mixture.cells)
     if batch.weights is None:
         return {kind: mask.sum(axis=0) for kind, mask in masks.items()}
-    repeats = batch.weights if are_frequencies(batch.weights, "auto") else batch.weights > 0
+    counted = are_frequencies(batch.weights, options["weight_kind"])
+    repeats = batch.weights if counted else batch.weights > 0
     return {kind: repeats.astype(float) @ mask for kind, mask in masks.items()}
 
 

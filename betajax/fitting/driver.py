@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+from betajax.data.batch import Batch, DataFlags
+from betajax.data.devices import Placement
 from betajax.em import Statistics
 from betajax.fitting.accelerated_em import advance, candidate, update
 from betajax.fitting.degeneracy import mark_unsound
@@ -62,6 +64,21 @@ def run_pass_by_pass(
         if callback is not None:
             callback(1, float(problem.log_likelihood(state.iterate.statistics)))
     return _mark_unsound(model, state)
+
+
+@program
+def over_devices(
+    placement: Placement,
+    mixture: Mixture,
+    rows: Batch,
+    flags: DataFlags,
+    *,
+    function: Callable[..., PyTree],
+) -> PyTree:
+    """Add up ``function(mixture, rows, flags)`` over the devices that hold the rows."""
+    return placement.sum(
+        lambda shared, own: function(shared[0], own, shared[1]), (mixture, flags), rows
+    )
 
 
 def add_on_host(parts: Iterable[PyTree], dtype: DTypeLike) -> PyTree:

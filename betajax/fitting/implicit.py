@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.data.batch import Batch
+from betajax.data.batch import Batch, DataFlags
 from betajax.em.information import fitted_coordinates, gradient_at, information_product
 from betajax.em.inputs import ModelInputs
 from betajax.families.protocols import Prior
@@ -21,6 +21,7 @@ from betajax.fitting.result import FitResult
 from betajax.mixture import Mixture
 from betajax.mixture.coordinates import constrain, flat_coordinates
 from betajax.mixture.density import sum_log_probs
+from betajax.mixture.inputs import as_recorded
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
 
@@ -50,8 +51,9 @@ def _optimum_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
     model, dots, mask = primals[0]._replace(mixture=mixture), tangents[0], primals[2]
     point, unravel = flat_coordinates(mixture)
 
-    def gradient(batch: Batch, prior: Prior) -> Array:
-        moved = model._replace(batch=batch, constraints=model.constraints._replace(prior=prior))
+    def gradient(batch: Batch, flags: DataFlags, prior: Prior) -> Array:
+        constraints = model.constraints._replace(prior=prior)
+        moved = model._replace(batch=batch, flags=flags, constraints=constraints)
         return jnp.where(mask, gradient_at(point, moved), 0)
 
     def solve(product: Callable[[Array], Array], push: Array) -> Array:
@@ -61,15 +63,22 @@ def _optimum_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
     shift = jax.lax.custom_linear_solve(
         information_product(model, mask),
         jax.jvp(
-            gradient, (model.batch, model.constraints.prior), (dots.batch, dots.constraints.prior)
+            gradient,
+            (model.batch, model.flags, model.constraints.prior),
+            (dots.batch, dots.flags, dots.constraints.prior),
         )[1],
         solve,
         symmetric=True,
     )
 
-    def outputs(point: Array, batch: Batch, unit: Array) -> tuple[Mixture, Array]:
+    def outputs(point: Array, batch: Batch, flags: DataFlags, unit: Array) -> tuple[Mixture, Array]:
         moved = constrain(jax.lax.stop_gradient(mixture), unravel(point))
-        return moved, unit * sum_log_probs(moved, batch, model.flags.untied)
+        scored, flags = as_recorded(moved, flags)
+        return moved, unit * sum_log_probs(scored, batch, flags)
 
-    changes = jax.jvp(outputs, (point, model.batch, model.unit), (shift, dots.batch, dots.unit))[1]
+    changes = jax.jvp(
+        outputs,
+        (point, model.batch, model.flags, model.unit),
+        (shift, dots.batch, dots.flags, dots.unit),
+    )[1]
     return (mixture, log_likelihood), changes

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import functools
 from typing import NamedTuple
 
 import jax
@@ -16,7 +15,6 @@ from betajax.fitting.em_state import EMState
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.stopping import StopReason
 from betajax.mixture import Mixture, assemble
-from betajax.mixture.density import sum_log_probs
 from betajax.mixture.slots import first_components
 from betajax.runtime.arrays import first_that_holds, take
 from betajax.runtime.compiled import program
@@ -48,7 +46,8 @@ class FitResult(NamedTuple):
         What `log_likelihood` gives for the mixture on the training data, with the same
         `sample_weight`, `labels` and `row_prior`. It includes no prior on the parameters.
     n_iter : ()
-        Its iterations on all the data. Those on a summary of large data are not counted.
+        Its iterations on all the data. Those on a summary, or on an approximate likelihood of
+        rounded values, are not counted.
     status : ()
         A `Status` value.
     history : (≥ max_iter, up to 65,536)
@@ -81,7 +80,7 @@ class FitResult(NamedTuple):
 @program
 def finalise(inputs: Inputs, state: EMState, sort: AnyArray, offset: AnyArray) -> FitResult:
     """Order the components, and say how the run ended. The run's statistics lack `offset`."""
-    family, (cells, flags), batch = inputs.family, inputs.encoding, inputs.batch
+    family, cells, batch = inputs.family, inputs.encoding.cells, inputs.batch
     found, stats = state.iterate.mixture, state.iterate.statistics
     by_means = _order(family.sort_keys(found.params), inputs.constraints.active, cells)
     params = family.describe_constants(found.params, cells)
@@ -92,11 +91,6 @@ def finalise(inputs: Inputs, state: EMState, sort: AnyArray, offset: AnyArray) -
     stats = Statistics(counts, sums, stats.log_likelihood + offset, stats.constant + offset)
 
     log_likelihood = stats.log_likelihood
-    if flags.ties:
-        density = functools.partial(sum_log_probs, flags=flags.untied)
-        log_likelihood = inputs.placement.sum(
-            density, assemble(family, weights, params, cells), batch
-        )
     valid = np.True_
     if batch.valid is not None:
         valid = batch.valid.all() & (batch.weights > 0).any()

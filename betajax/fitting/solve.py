@@ -11,7 +11,7 @@ from betajax.cells import Encoding
 from betajax.cells.levels import coarse_levels
 from betajax.data.batch import DataFlags
 from betajax.fitting.degeneracy import copies, likelihood_loss, mark_redundant
-from betajax.fitting.driver import run_em
+from betajax.fitting.driver import over_devices, run_em
 from betajax.fitting.em_state import EMState, initial_state, outranks, transfer
 from betajax.fitting.implicit import attach_derivatives
 from betajax.fitting.inputs import Inputs
@@ -23,6 +23,8 @@ from betajax.fitting.search.stages import search
 from betajax.fitting.settings import EM
 from betajax.fitting.stopping import StoppingRule, StopReason
 from betajax.mixture import Mixture
+from betajax.mixture.density import sum_log_probs
+from betajax.mixture.inputs import as_recorded
 from betajax.mixture.slots import takes_spare_slots, tight_slots
 from betajax.runtime.arrays import choose
 from betajax.runtime.batching import by_member
@@ -34,7 +36,12 @@ def solve(
     key: Array, inputs: Inputs, problem: Problem, callback: Callback | None = None
 ) -> FitResult:
     """Fit the active components. The others get weight 0 and come last."""
-    return finalise(inputs, *reach_maximum(key, inputs, problem, callback), problem.offset)
+    result = finalise(inputs, *reach_maximum(key, inputs, problem, callback), problem.offset)
+    if not inputs.encoding.flags.ties:
+        return result
+    mixture, flags = as_recorded(result.mixture, inputs.encoding.flags)
+    total = over_devices(inputs.placement, mixture, inputs.batch, flags, function=sum_log_probs)
+    return result._replace(log_likelihood=jax.device_put(to_host(inputs.unit) * to_host(total)))
 
 
 def solve_inputs(key: Array, inputs: Inputs, callback: Callback | None) -> FitResult:

@@ -15,7 +15,7 @@ from betajax.data.chunks import Chunks
 from betajax.data.devices import Placement
 from betajax.em.expectation import expect_rows
 from betajax.fitting.degeneracy import mark_redundant
-from betajax.fitting.driver import add_on_host, run_pass_by_pass
+from betajax.fitting.driver import add_on_host, over_devices, run_pass_by_pass
 from betajax.fitting.em_state import transfer
 from betajax.fitting.inputs import Inputs, as_resolution, validate
 from betajax.fitting.options import FitOptions
@@ -25,20 +25,8 @@ from betajax.fitting.solve import reach_maximum
 from betajax.fitting.survey import Survey, read_chunks, survey
 from betajax.mixture import Mixture
 from betajax.mixture.density import sum_log_probs
-from betajax.runtime.compiled import program
+from betajax.mixture.inputs import as_recorded
 from betajax.runtime.tracing import PyTree, to_host
-
-
-@program
-def _over_devices(
-    placement: Placement,
-    mixture: Mixture,
-    piece: Batch,
-    flags: DataFlags,
-    *,
-    function: Callable[..., PyTree],
-) -> PyTree:
-    return placement.sum(lambda shared, rows: function(shared, rows, flags), mixture, piece)
 
 
 def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOptions) -> FitResult:
@@ -62,15 +50,15 @@ def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOption
         if not np.isclose(weight, seen.total_weight, rtol=1e-9, atol=0):
             raise ValueError("The source gave other rows when it was read again.")
 
-    def add_up(function: Callable[..., PyTree], flags: DataFlags, mixture: Mixture) -> PyTree:
-        visit = functools.partial(_over_devices, placement, to_host(mixture), function=function)
+    def add_up(function: Callable[..., PyTree], mixture: Mixture, flags: DataFlags) -> PyTree:
+        visit = functools.partial(over_devices, placement, to_host(mixture), function=function)
         return add_on_host((visit(piece, flags) for piece in checked_pieces()), dtype)
 
     problem = encode(inputs)
     state, sort = reach_maximum(key, inputs, problem, options.callback)
     state = transfer(state, dtype.type(seen.total_weight / seen.weights.sum()))
     problem = problem._replace(offset=np.zeros((), dtype))  # These passes include it.
-    expect = functools.partial(add_up, expect_rows, flags)
+    expect = functools.partial(add_up, expect_rows, flags=flags)
     state = run_pass_by_pass(problem, state, inputs.rule, expect, options.callback)
 
     def loss(*mixtures: Mixture) -> np.ndarray:
@@ -81,7 +69,7 @@ def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOption
     result = finalise(inputs, state, sort, problem.offset)
     if not flags.ties:
         return result
-    exact = inputs.unit * add_up(sum_log_probs, flags.untied, result.mixture)
+    exact = inputs.unit * add_up(sum_log_probs, *as_recorded(result.mixture, flags))
     return result._replace(log_likelihood=jax.device_put(exact))
 
 

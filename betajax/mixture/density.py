@@ -102,6 +102,9 @@ def log_likelihood(
 ) -> Array:
     """Return the weighted sum of `log_prob`.
 
+    In a rounded `Beta` column in which some component is only a few steps wide, a value counts with
+    the mean density over its cell instead, since the density at one point says little there.
+
     Parameters
     ----------
     mixture, x, clean
@@ -116,5 +119,5 @@ def log_likelihood(
     Array, shape ()
     """
     return sum_log_probs(
-        *read_points(mixture, x, sample_weight, labels=labels, row_prior=row_prior, clean=clean)
+        *read_recorded(mixture, x, sample_weight, labels=labels, row_prior=row_prior, clean=clean)
     )

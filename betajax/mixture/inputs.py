@@ -11,7 +11,7 @@ from betajax.data.batch import Batch, DataFlags
 from betajax.data.validation import as_rows, check_rows
 from betajax.data.weights import as_weights, weigh
 from betajax.mixture import Mixture, assemble, cast, check_mixture
-from betajax.runtime.tracing import AnyArray, is_traced, may_hold, namespace
+from betajax.runtime.tracing import AnyArray, is_traced, may_hold, namespace, to_host
 
 
 class Evaluation(NamedTuple):
@@ -64,15 +64,30 @@ def read_points(mixture: Mixture, x: Any, sample_weight: Any = None, **options: 
     return read_rows(mixture, x, sample_weight, as_points=True, **options)[0]
 
 
-def read_recorded(mixture: Mixture, x: Any, **options: Any) -> Evaluation:
-    """Check rows for a prediction, which needs their cells where a component is narrow."""
-    mixture, batch, flags = points = read_points(mixture, x, **options)
-    family, cells = mixture.family, mixture.cells
-    if options.get("clean") or not may_hold(cells.step > 0):
+def read_recorded(
+    mixture: Mixture, x: Any, sample_weight: Any = None, **options: Any
+) -> Evaluation:
+    """Check rows for a prediction or a likelihood, which need cells where a component is narrow."""
+    mixture, batch, flags = points = read_points(mixture, x, sample_weight, **options)
+    if options.get("clean") or (coarse := keep_unresolved_steps(mixture)) is None:
         return points
-    if not may_hold(unresolved := family.unresolved_columns(mixture.params, cells)):
-        return points
-    cells = cells._replace(step=namespace(unresolved).where(unresolved, cells.step, 0))
     # A row's answer must not depend on the other rows, so a table has to cover them all.
-    flags = dataclasses.replace(flags, ties=True, levels=find_all_levels(batch.x, cells))
-    return Evaluation(assemble(family, mixture.weights, mixture.params, cells), batch, flags)
+    levels = find_all_levels(batch.x, coarse.cells)
+    return Evaluation(coarse, batch, dataclasses.replace(flags, ties=True, levels=levels))
+
+
+def keep_unresolved_steps(mixture: Mixture) -> Mixture | None:
+    """Keep only the steps of columns in which a cell is not like a point. None if there is none."""
+    family, cells = mixture.family, mixture.cells
+    if not may_hold(cells.step > 0):
+        return None
+    if not may_hold(unresolved := family.unresolved_columns(mixture.params, cells)):
+        return None
+    cells = cells._replace(step=namespace(unresolved).where(unresolved, cells.step, 0))
+    return assemble(family, mixture.weights, mixture.params, cells)
+
+
+def as_recorded(mixture: Mixture, flags: DataFlags) -> tuple[Mixture, DataFlags]:
+    """Return what `read_recorded` would for the training rows, given the flags of their fit."""
+    coarse = None if flags.levels is None else keep_unresolved_steps(to_host(mixture))
+    return (mixture, flags.untied) if coarse is None else (coarse, flags)

@@ -62,9 +62,8 @@ def forward_differentiated(function: Callable[..., Any]) -> Callable[..., Any]:
                     return function(*(changed.get(i, fixed) for i, fixed in enumerate(arguments)))
 
                 starts = [arguments[i] for i in moving]
-                return jax.jvp(
-                    restricted, starts, list(map(jnp.full_like, starts, seeds, strict=True))
-                )
+                directions = [jnp.full_like(*pair) for pair in zip(starts, seeds, strict=True)]
+                return jax.jvp(restricted, starts, directions)
 
             # All the directions at once, so that a loop in the function is compiled and run once.
             values, slopes = jax.vmap(along, out_axes=(None, 0))(*np.eye(len(moving), dtype=bool))

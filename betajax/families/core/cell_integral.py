@@ -17,7 +17,11 @@ _FALL = 20.0
 
 def log_mean_ratio(a: Array, b: Array, x: Array, half: Array) -> Array:
     """Return the log of the mean density over `x` ± `half`, less the log-density at `x`."""
-    start, end = _window(*jax.lax.stop_gradient((a, b, x, half)))
+    sides = np.array([-1, 1], x.dtype).reshape(2, *[1] * x.ndim)
+    shifts = sides * half[None]
+    ends = jnp.log1p(shifts / x[None]) - jnp.log1p(-shifts / (1 - x[None]))
+    window = _window(*jax.lax.stop_gradient((a[None], b[None], x[None], ends)), sides)
+    start, end = jnp.clip(window, ends[:1], ends[1:])
     places, weights = (
         values.astype(a.dtype).reshape(-1, *[1] * a.ndim)
         for values in ((_NODES + 1) / 2, _WEIGHTS / 2)
@@ -32,16 +36,13 @@ def log_mean_ratio(a: Array, b: Array, x: Array, half: Array) -> Array:
 def _log_integrand(a: Array, b: Array, x: Array, move: Array) -> Array:
     """Return how log(xᵃ·(1 − x)ᵇ) changes with a `move` of the logit."""
     # Mirrored in the upper half, where the terms would cancel.
-    own, near = jnp.where(x < 0.5, a, b), jnp.minimum(x, 1 - x)
+    own, near = jnp.where(x < 0.5, a, b), jnp.where(x < 0.5, x, 1 - x)
     move = jnp.where(x < 0.5, move, -move)
     return own * move - (a + b) * jnp.log1p(near * jnp.expm1(move))
 
 
-def _window(a: Array, b: Array, x: Array, half: Array) -> tuple[Array, Array]:
-    """Return the moves of the logit between which nodes are needed."""
-    a, b, x, half = a[None], b[None], x[None], half[None]
-    sides = np.array([-1, 1], x.dtype).reshape(2, *[1] * (x.ndim - 1))
-    ends = jnp.log1p(sides * half / x) - jnp.log1p(-sides * half / (1 - x))
+def _window(a: Array, b: Array, x: Array, ends: Array, sides: np.ndarray) -> Array:
+    """Return the two moves of the logit, (2, …), beyond which the cell needs no nodes."""
     logit = jnp.log(x / (1 - x))
 
     def slope_and_curvature(move: Array) -> tuple[Array, Array]:
@@ -57,5 +58,4 @@ def _window(a: Array, b: Array, x: Array, half: Array) -> tuple[Array, Array]:
     further = (_FALL - fall) / (slope_and_curvature(guess)[0] + 1e-10)
     distance = jnp.clip(jnp.abs(guess - peak) + further, reach / 2, 4 * reach)
     least = 4 * np.finfo(x.dtype).eps * jnp.abs(peak)  # Or the window would round to nothing.
-    start, end = jnp.clip(peak + sides * jnp.maximum(distance, least), ends[:1], ends[1:])
-    return start, end
+    return peak + sides * jnp.maximum(distance, least)
