@@ -245,9 +245,7 @@ def test_bad_parameters_are_refused(params, complaint):
         bj.Mixture(bj.CopulaBeta(), WEIGHTS, params)
 
 
-def test_gaps_and_negative_shrinkage_are_refused():
-    with pytest.raises(ValueError, match="missing values"):
-        bj.log_prob(mixture(), [[0.2, np.nan]])
+def test_negative_shrinkage_is_refused():
     with pytest.raises(ValueError, match="shrinkage"):
         bj.CopulaBeta(-1)
 
@@ -278,7 +276,7 @@ def test_a_table_of_levels_gives_the_statistics_of_the_grid(dtype):
     x = x.astype(dtype)
     model = mixture().replace(cells=bj.find_cells(x))
     assert model.family.encoder.find_flags(x, model.cells) == DataFlags(
-        True, False, True, few_levels=True
+        True, False, True, few_levels=True, wide=True
     )
     nudged = np.r_[x, [[0.5, 0.5]]].astype(dtype)
     assert not model.family.encoder.find_flags(nudged, model.cells).few_levels

@@ -125,7 +125,7 @@ def test_every_outcome_is_finite_and_true(family, dtype, k, d, seed):
 def test_every_copula_outcome_is_finite(dtype, seed):
     x, weights = hard_data(bj.Beta(), dtype, 3, seed)
     assume(weights.any())
-    result = fit_copula(np.nan_to_num(x), weights.astype(dtype))
+    result = fit_copula(x, weights.astype(dtype))
     finished = (result.mixture, result.log_likelihood, result.statistics)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(finished))
     assert_degenerate_only_if_it_shows(result, np.nan_to_num(x), weights)

@@ -41,7 +41,7 @@ COUNTS = bj.DirichletMultinomial()
         (X, {"fixed": [True, False]}, "fixed needs init"),
         (X, {"init": THREE}, "init has 3 components"),
         ([0.0, 0.5], {"clean": True}, "clean=True"),
-        ([[0.1, np.nan]], {"family": bj.MultivariateBeta()}, "column 1 holds NaN.*Beta family"),
+        ([[0.1, np.nan]], {"clean": True}, "column 1 holds NaN.*clean=True"),
         ([[3, 1, 0], [0, 2, 5]], {"family": bj.Dirichlet()}, "sums to 4,.*DirichletMultinomial"),
         ([[0.5, 0.4, 0.08]], {"family": bj.Dirichlet()}, "Row 0 sums to 0.98"),
         ([[1.2, -0.2]], {"family": bj.Dirichlet()}, "outside"),

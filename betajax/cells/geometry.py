@@ -8,7 +8,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from betajax.cells import Cells, Encoding
-from betajax.runtime.tracing import AnyArray, namespace
+from betajax.runtime.tracing import AnyArray, may_hold, namespace
+
+COARSE_STEP = 1 / 16
+"""On a grid with a larger step, the families with dependent columns integrate over every cell."""
 
 _LINEAR_PENALTY = 1e3
 """Beyond this many nats, the penalty grows logarithmically, so that other columns still show."""
@@ -68,6 +71,20 @@ def mean_log_shift(ratio: Array) -> Array:
     for term in reversed(terms):
         total = total * ratio**2 + term
     return -total * ratio**2
+
+
+def averaging_gap(change: Array) -> Array:
+    """Return the log of a cell's mean density less its mean log-density, to second order.
+
+    The log-density has this `change` over one standard deviation of a value in the cell. The result
+    stays below 2, or a component would gain by becoming narrower than the cell.
+    """
+    return 2 * change**2 / (4 + change**2)
+
+
+def has_coarse_column(cells: Cells) -> bool:
+    """Tell whether a column may have a step above `COARSE_STEP`."""
+    return may_hold((cells.step > COARSE_STEP) & cells.varies)
 
 
 def classify(columns: Array, encoding: Encoding) -> tuple[Array, Array, Array]:

@@ -22,6 +22,8 @@ _COARSE = 32
 """A column with at most this many levels is coarse."""
 MAX_LEVELS = 1024
 """A column with more keeps only its commonest values, among which narrow components lie."""
+_RESOLVED_STEPS = 3
+"""In a component whose standard deviation is so many steps, the density is straight in a cell."""
 _SIZES = (_COARSE, 128, 256, MAX_LEVELS)
 _TRACED_SIZE = 256
 _NOISE = 8
@@ -59,6 +61,13 @@ def find_all_levels(x: AnyArray, cells: Cells) -> np.ndarray | None:
         return None
     few = all(len(np.unique(column)) <= MAX_LEVELS for column in x.T[is_rounded(cells)])
     return find_levels(x, None, cells) if few else None
+
+
+def has_narrow_component(shapes: AnyArray, cells: Cells) -> AnyArray:
+    """Tell in which rounded columns one of the Beta `shapes`, (K, d, 2), is a few steps wide."""
+    total = shapes.sum(axis=-1)
+    variances = (shapes / total[..., None]).prod(axis=-1) / (total + 1)
+    return is_rounded(cells) & (variances.min(axis=0) < (_RESOLVED_STEPS * cells.step) ** 2)
 
 
 def coarse_levels(levels: AnyArray | None, cells: Cells) -> AnyArray | None:

@@ -64,16 +64,25 @@ class DataFlags:
     edges_in_cells: bool = _switch()
     """Whether there are edge values is not known yet, but the cells' `reach` will show it."""
     ties_in_cells: bool = _switch()  # The same for ties, and the cells' `step`.
+    wide: bool = _switch()
+    """Some cells may be too wide for an approximation, so a family integrates over them."""
+    rough: bool = _switch()
+    """A lower bound on the likelihood will do, as in the search for the best maximum."""
     levels: AnyArray = None
-    """The rounded values, (d, L), that count with their cell's probability.
+    """The rounded values, (d, L), whose cells a family tabulates."""
 
-    Other rounded values count with the mean log-density over their cell, which is a lower bound.
-    """
+    @property
+    def is_linear(self) -> bool:
+        """Whether every value is a point or lies in a narrow edge cell."""
+        return not (self.ties or self.missing or self.wide)
 
     @property
     def untied(self) -> DataFlags:
         """The flags for reading each inner value as a point, not as a cell."""
-        return DataFlags(self.edges, self.missing, constants=self.constants)
+        wide = self.wide and (self.edges or self.missing)
+        return DataFlags(
+            self.edges, self.missing, constants=self.constants, wide=wide, rough=self.rough
+        )
 
     def with_levels(self, levels: AnyArray | None) -> DataFlags:
         """Return the same flags with other `levels`."""

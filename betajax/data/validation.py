@@ -143,7 +143,7 @@ def _enforce(rule: Rule, x: np.ndarray, weights: np.ndarray | None) -> None:
         return
     row, *rest = map(int, places[0])
     if not rest:
-        raise InvalidValueError(row, None, f"sums to {x[row].sum():.6g}, {_complaint(rule)}")
+        raise InvalidValueError(row, None, f"sums to {np.nansum(x[row]):.6g}, {_complaint(rule)}")
     value = x[row, *rest]
     shown = "NaN" if np.isnan(value) else str(value).removesuffix(".0")
     raise InvalidValueError(row, rest[0], f"holds {shown}, {_complaint(rule)}")

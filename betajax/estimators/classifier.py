@@ -27,6 +27,7 @@ from betajax.estimators.base import MixtureEstimator
 from betajax.estimators.fitted import read_table
 from betajax.families.protocols import Prior
 from betajax.fitting.fit import find_cells
+from betajax.runtime.arrays import take
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
 
@@ -273,10 +274,12 @@ def _pool_scarce_columns(estimators: list[Any]) -> None:
         lambda *parts: np.concatenate(parts), *map(counted_in_rows, estimators)
     )
     with jax.enable_x64(dtype == np.float64):
-        pooled = np.array(program(type(family).pool)(family, params, sums, cells, Prior()))
-        starts = np.cumsum([estimator.n_components_ for estimator in estimators])[:-1]
-        for estimator, shapes in zip(estimators, np.split(pooled, starts), strict=True):
-            estimator._keep(estimator.mixture_.replace(params=shapes))
+        pooled = program(type(family).pool)(family, params, sums, cells, Prior())
+        pooled = jax.tree.map(np.array, pooled)
+        ends = np.cumsum([estimator.n_components_ for estimator in estimators])
+        for estimator, end in zip(estimators, ends, strict=True):
+            own = take(pooled, slice(end - estimator.n_components_, end))
+            estimator._keep(estimator.mixture_.replace(params=own))
 
 
 def _varies(table: Any) -> np.ndarray:

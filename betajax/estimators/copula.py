@@ -1,5 +1,7 @@
 """The estimator for Beta margins joined by a Gaussian copula."""
 
+from typing import ClassVar
+
 from betajax.estimators.base import MixtureEstimator
 from betajax.families import CopulaBeta
 from betajax.mixture import Mixture
@@ -17,6 +19,7 @@ class CopulaBetaMixture(MixtureEstimator):
     """
 
     family = CopulaBeta()
+    _input_tags: ClassVar = {"allow_nan": True}
 
     def _keep(self, mixture: Mixture) -> None:
         super()._keep(mixture)

@@ -44,6 +44,7 @@ class MultivariateBetaMixture(MixtureEstimator):
     """
 
     family = MultivariateBeta()
+    _input_tags: ClassVar = {"allow_nan": True}
 
 
 class DirichletMixture(MixtureEstimator):
@@ -56,6 +57,7 @@ class DirichletMixture(MixtureEstimator):
     """
 
     family = Dirichlet()
+    _input_tags: ClassVar = {"allow_nan": True}
 
 
 class DirichletMultinomialMixture(MixtureEstimator):

@@ -7,7 +7,16 @@ from jax import Array
 
 from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import classify, edge_widths, half_widths, mean_log_shift
-from betajax.cells.levels import NO_LEVEL, find_levels, is_rounded, level_codes
+from betajax.cells.levels import (
+    NO_LEVEL,
+    coarse_levels,
+    find_all_levels,
+    find_levels,
+    has_narrow_component,
+    is_rounded,
+    level_codes,
+)
+from betajax.data.batch import DataFlags
 from betajax.families.core.continuous import ContinuousFamily, Natural
 from betajax.families.core.continuous_encoder import ContinuousEncoder, Logs
 from betajax.families.core.costs import ContinuousCosts
@@ -23,15 +32,11 @@ from betajax.families.core.level_table import (
 from betajax.families.protocols import Costs
 from betajax.runtime.tracing import AnyArray, PyTree
 
-_RESOLVED_STEPS = 3
-"""In a component whose standard deviation is so many steps, the density is straight in a cell."""
-
 
 class AveragedBetaEncoder(ContinuousEncoder):
     """Reads each column as the two parts x and 1 − x, with their mean logarithms over a cell."""
 
     layout = Pairs()
-    takes_missing = True
 
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
         """Return log x and log(1 − x)."""
@@ -87,9 +92,23 @@ class AveragedBeta(ContinuousFamily):
 class BetaEncoder(AveragedBetaEncoder):
     """Also notes the level of each rounded value."""
 
+    needs_levels = True
+
     def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
         """Find the distinct values of each rounded column."""
         return find_levels(x, weights, cells)
+
+    def find_all_levels(self, x: AnyArray, cells: Cells) -> AnyArray | None:
+        """Find the levels only if they leave no value out."""
+        return find_all_levels(x, cells)
+
+    def search_flags(self, encoding: Encoding) -> DataFlags | None:
+        """Leave out the levels of fine columns, whose table costs much and moves maxima little."""
+        cells, flags = encoding
+        coarse = coarse_levels(flags.levels, cells)
+        if flags.levels is None or (coarse is not None and coarse.shape == flags.levels.shape):
+            return None
+        return flags.with_levels(coarse)
 
     def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
         """Add the codes of any levels to the linear features."""
@@ -160,9 +179,7 @@ class Beta(AveragedBeta):
 
     def unresolved_columns(self, params: AnyArray, cells: Cells) -> AnyArray:
         """Tell in which rounded columns some component is only a few steps wide."""
-        total = params.sum(axis=-1)
-        variances = (params / total[..., None]).prod(axis=-1) / (total + 1)
-        return is_rounded(cells) & (variances.min(axis=0) < (_RESOLVED_STEPS * cells.step) ** 2)
+        return has_narrow_component(params, cells)
 
     def averaged(self) -> AveragedBeta:
         """Return the form without levels."""

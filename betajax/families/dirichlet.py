@@ -1,5 +1,6 @@
 """The Dirichlet distribution, for rows that sum to 1."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,16 +11,17 @@ from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import at_edges, edge_widths, half_widths, mean_log_shift, scaling_error
 from betajax.data.batch import DataFlags
 from betajax.data.validation import Rule
-from betajax.families.core.continuous import ContinuousFamily
-from betajax.families.core.continuous_encoder import ContinuousEncoder, Logs
+from betajax.families.core.continuous_encoder import Logs
 from betajax.families.core.draws import dirichlet
+from betajax.families.core.joint import JointEncoder, JointFamily, JointFeatures, Slopes
 from betajax.families.core.layouts import Layout, against_the_rest
 from betajax.families.core.shapes import MIN_SHAPE
 from betajax.runtime.arrays import totals
-from betajax.runtime.tracing import AnyArray, may_hold, namespace
+from betajax.runtime.tracing import AnyArray, PyTree, may_hold, namespace
+from betajax.special.gamma import lgamma
 
 
-class DirichletEncoder(ContinuousEncoder):
+class DirichletEncoder(JointEncoder):
     """Reads each row as one group of parts."""
 
     layout = Layout()
@@ -41,10 +43,15 @@ class DirichletEncoder(ContinuousEncoder):
     def rules(self, x: AnyArray, cells: Cells, flags: DataFlags) -> list[Rule]:
         """Refuse what is not a composition."""
         tolerance, slack = min(0.005 * x.shape[1], 0.1), scaling_error(x.dtype)
-        off = abs(totals(x) - 1) > tolerance + slack
+        sums = totals(x)
+        if may_hold(sums != sums):
+            # The missing parts make up whatever the others lack.
+            xp = namespace(x)
+            sums = xp.where(sums == sums, sums, xp.maximum(xp.nansum(x, axis=1), 1))
+        off = abs(sums - 1) > tolerance + slack
         if may_hold(off):
             # Counts and percentages are out of range too, but the sum's remedy is the right one.
-            off &= ((x >= -slack) & (x < np.inf)).all(axis=1)
+            off &= ~((x < -slack) | (x == np.inf)).any(axis=1)
         complaint = (
             f"which is not within {tolerance:g} of the whole. Divide each row by its sum, pass "
             "bounds=(0, 100) for percentages, or use DirichletMultinomial for raw counts."
@@ -59,25 +66,40 @@ class DirichletEncoder(ContinuousEncoder):
         absent = cells.constant[:, :1] <= MIN_SHAPE
         return cells._replace(constant=namespace(cells).where(absent, cells.constant, 0))
 
+    def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
+        """Expect zeros beside missing values, for which the other parts may leave nothing."""
+        flags = super().find_flags(x, cells)
+        return dataclasses.replace(flags, edges=flags.edges or flags.missing)
+
+    def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
+        """Add the missing parts and the slopes within cells to the linear features."""
+        linear, offsets = super().features(x, encoding)
+        if encoding.flags.is_linear:
+            return linear, offsets
+        shares, _, inside, pooled = _read(x.T, encoding)
+        slopes = _slopes(shares, inside & ~pooled, encoding.cells) if encoding.flags.ties else None
+        missing = pooled if encoding.flags.missing else None
+        return JointFeatures(linear, linear, missing, missing, slopes), offsets
+
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
-        """Return the logarithms of the non-zero parts, renormalised."""
-        cells, flags = encoding
-        used = jnp.broadcast_to(cells.varies[:, None], columns.shape)
-        minor = columns < columns.max(axis=0, keepdims=True)
-        zero = at_edges(columns, cells)[0] & minor & used & flags.edges
-        inside = used & ~zero
-        x = jnp.where(inside, columns, 1)
-        total = jnp.where(inside, x, 0).sum(axis=0, keepdims=True)
+        """Return the logarithms of the non-zero parts, renormalised, or of their pooled sum."""
+        x, zero, inside, pooled = _read(columns, encoding)
+        # Pooled parts count once between them.
+        once = jnp.where(pooled, 1 / jnp.maximum(pooled.sum(axis=0, dtype=x.dtype), 1)[None], 1)
+        total = jnp.where(inside, once * x, 0).sum(axis=0, keepdims=True)
         logs = jnp.log(jnp.maximum(x, jnp.finfo(x.dtype).tiny))
         logs -= jnp.log(jnp.maximum(total, jnp.finfo(x.dtype).tiny))
-        if flags.ties:
-            logs += mean_log_shift(half_widths(x, cells.step) / x)
+        if encoding.flags.ties:
+            logs += mean_log_shift(half_widths(x, encoding.cells.step) / x)
         parts = jnp.where(inside, logs, 0)
-        return Logs(parts[None], -parts.sum(axis=0), zero)
+        observed = jnp.where(inside | zero, once, 0)
+        return Logs(parts[None], -(once * parts).sum(axis=0), zero, observed)
 
-    def free_to_vary(self, columns: Array) -> Array:
-        """Leave out the largest part, which is one less the others."""
-        return jnp.arange(len(columns))[:, None] != columns.argmax(axis=0, keepdims=True)
+    def impute(self, parts: Array, missing: Array, means: Array) -> Array:
+        """Share out the pooled part in proportion to the means."""
+        wanted = jnp.where(missing, means, 0)
+        total = jnp.where(missing, wanted.sum(axis=0, keepdims=True), 1)
+        return jnp.where(missing, parts * wanted / total, parts)
 
     def parts(self, logs: Array, edges: Array | None) -> Array:
         """Return the composition."""
@@ -85,15 +107,46 @@ class DirichletEncoder(ContinuousEncoder):
 
     def log_volume(self, cells: Cells, observed: Array | None) -> Array:
         """Return the log Jacobian of a simplex, which has one dimension fewer than parts."""
-        return super().log_volume(cells, observed) * (
-            1 - 1 / cells.varies.sum(dtype=cells.step.dtype)
-        )
+        mean_log_span = super().log_volume(cells, None) / cells.varies.sum(dtype=cells.step.dtype)
+        return super().log_volume(cells, observed) - mean_log_span
 
 
-class Dirichlet(ContinuousFamily):
+def _read(columns: Array, encoding: Encoding) -> tuple[Array, Array, Array, Array]:
+    """Return the shares, and which are zero, are not, and stand for pooled parts, all (d, B)."""
+    cells, flags = encoding
+    used = jnp.broadcast_to(cells.varies[:, None], columns.shape)
+    missing = pooled = jnp.zeros_like(used)
+    if flags.missing:
+        missing = jnp.isnan(columns) & used
+        columns = jnp.where(jnp.isnan(columns), 0, columns)
+        rest = 1 - columns.sum(axis=0, keepdims=True)
+        # What is left is known only to the rounding error of the sum.
+        some = rest > jnp.maximum(cells.step.max() / 2, 4 * len(columns) * np.finfo(rest.dtype).eps)
+        columns = jnp.where(missing & some, rest, columns)
+        pooled = missing & some & (missing.sum(axis=0, keepdims=True) > 1)
+    minor = columns < columns.max(axis=0, keepdims=True)
+    zero = at_edges(columns, cells)[0] & minor & used & ~pooled & flags.edges
+    inside = used & ~zero
+    return jnp.where(inside, columns, 1), zero, inside, pooled
+
+
+def _slopes(x: Array, inside: Array, cells: Cells) -> Slopes:
+    """Return the slopes within the simplex, where the errors of a row's shares add up to zero."""
+    variances = jnp.where(inside, half_widths(x, cells.step) ** 2 / 3, 0)
+    rounded = variances > 0
+    n = rounded.sum(axis=0, dtype=x.dtype, keepdims=True)
+    spreads = jnp.sqrt(jnp.where(rounded, variances * n / jnp.maximum(n - 1, 1), 1))
+    spreads, inverses = jnp.where(rounded, spreads, 0), 1 / jnp.where(rounded, x, 1)
+    total = jnp.where(n > 0, variances.sum(axis=0, keepdims=True), 1)
+    own, mix = spreads * inverses, variances / total * inverses
+    return Slopes(own, spreads, mix, own - spreads * mix.sum(axis=0, keepdims=True))
+
+
+class Dirichlet(JointFamily):
     """Compositions: rows of d ≥ 2 shares that sum to 1.
 
-    `params` has shape (K, d). Rows are renormalised, and exact zeros are censored.
+    `params` has shape (K, d). Rows are renormalised, and exact zeros are censored. The NaN
+    entries of a row are pooled into one part, which makes up the rest of the whole.
     """
 
     encoder = DirichletEncoder("Dirichlet")
@@ -106,6 +159,10 @@ class Dirichlet(ContinuousFamily):
         Otherwise it is a lower bound.
         """
         return against_the_rest(shapes[:, 0]), edge_widths(cells)[:, 0]
+
+    def log_pooling(self, absent: Array, present: Array) -> Array:
+        """Return the normaliser of the one part that the missing ones make together."""
+        return -lgamma(absent)
 
     def describe_constants(self, params: Array, cells: Cells) -> Array:
         """Give a part that is always zero the least shape."""

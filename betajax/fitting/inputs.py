@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding, new_cells
-from betajax.cells.levels import coarse_levels
 from betajax.cells.repeats import merge_repeats
 from betajax.data.arguments import as_floats, as_log_priors, as_number, check_count, check_size
 from betajax.data.batch import Batch, DataFlags
@@ -48,13 +47,8 @@ class Inputs(NamedTuple):
     blank_history: AnyArray  # The history of no iterations, whose size must be static.
     placement: Placement
     thorough: AnyArray = np.True_  # False asks for a short search, for an unlikely candidate.
-    search_levels: AnyArray = None  # The levels that the search uses too.
+    search_flags: DataFlags | None = None  # Those of a cheaper likelihood for the search, if any.
     merged_rows: AnyArray = np.float32(0)  # The number of rows, if their repeats were merged.
-
-    def for_search(self) -> Inputs:
-        """Return the inputs in which only coarse columns count with their cells' probabilities."""
-        cells, flags = self.encoding
-        return self._replace(encoding=Encoding(cells, flags.with_levels(self.search_levels)))
 
 
 def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
@@ -100,7 +94,7 @@ def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
         n_init=np.int32(n_init),
         blank_history=_blank_history(int(rule.max_iter), x.dtype),
         placement=placement,
-        search_levels=coarse_levels(encoding.flags.levels, cells),
+        search_flags=family.encoder.search_flags(encoding),
         merged_rows=np.float32(merged * x.shape[0]),
     )
 
@@ -143,7 +137,8 @@ def _find_cells(encoder: Encoder, *arguments: AnyArray) -> Cells:
 def _find_flags(encoder: Encoder, batch: Batch, cells: Cells, options: FitOptions) -> DataFlags:
     if options.clean:
         rounded = options.resolution is not None and certainly(np.any, options.resolution)
-        flags = DataFlags(ties=rounded)
+        wide = rounded and encoder.find_flags(batch.x, cells).wide
+        flags = DataFlags(ties=rounded, wide=wide)
     else:
         flags = encoder.find_flags(batch.x, cells)
     if flags.ties:

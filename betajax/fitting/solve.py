@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Encoding
-from betajax.cells.levels import coarse_levels
 from betajax.data.batch import DataFlags
 from betajax.fitting.degeneracy import copies, likelihood_loss, mark_redundant
 from betajax.fitting.driver import over_devices, run_em
@@ -73,12 +72,12 @@ def _solve_whole(key: Array, inputs: Inputs) -> FitResult:
 
 
 def _adapt_to_member(key: Array, inputs: Inputs) -> tuple[Array, Inputs]:
-    """Drop the flags of a member of a batch that needs none, or find its coarse columns."""
+    """Drop the flags of a member of a batch that needs none, or find those for its search."""
     cells, flags = inputs.encoding
     if inputs.family.encoder.find_flags(inputs.batch.x, to_host(cells)) == DataFlags():
         plain = Encoding(cells, DataFlags(constants=flags.constants))
-        return key, inputs._replace(encoding=plain, search_levels=None)
-    return key, inputs._replace(search_levels=coarse_levels(flags.levels, cells))
+        return key, inputs._replace(encoding=plain, search_flags=None)
+    return key, inputs._replace(search_flags=inputs.family.encoder.search_flags(inputs.encoding))
 
 
 _solve_by_member = by_member(_solve_whole, _adapt_to_member)
@@ -105,14 +104,14 @@ def reach_maximum(
 
 
 def _search(key: Array, inputs: Inputs, problem: Problem, callback: Callback | None) -> EMState:
-    """Search without the levels of fine columns, whose table costs much and moves maxima little."""
-    levels, coarse = inputs.encoding.flags.levels, inputs.search_levels
-    if levels is None or (coarse is not None and coarse.shape == levels.shape):
+    """Search with a cheaper likelihood if the family has one, and move the best run over."""
+    if inputs.search_flags is None:
         return search(key, inputs, problem, callback)
-    inputs = inputs.for_search()
+    cells, flags = inputs.encoding
+    inputs = inputs._replace(encoding=Encoding(cells, inputs.search_flags))
     found = search(key, inputs, encode(inputs), callback)
-    same_weight = np.ones((), inputs.unit.dtype)
-    return only_if((levels < 1).any(), lambda: transfer(found, same_weight), found)
+    differs = np.True_ if flags.levels is None else (flags.levels < 1).any()
+    return only_if(differs, lambda: transfer(found, np.ones((), inputs.unit.dtype)), found)
 
 
 def _finish(

@@ -1,6 +1,5 @@
 """A fit over chunks: a search on a sample in memory, then exact passes over the source."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
@@ -83,9 +82,12 @@ def _validate_sample(seen: Survey, n_components: int, options: FitOptions) -> In
     options = options.replace(sample_weight=seen.weights / seen.unit, weight_kind="frequency")
     inputs = validate(seen.rows, n_components, options)
     cells = inputs.encoding.cells
-    flags = encoder.find_flags(np.nan_to_num(seen.extremes, nan=0.5), cells)
-    flags = cells.for_new_rows(
-        dataclasses.replace(flags, missing=seen.has_missing or inputs.encoding.flags.missing)
+    rows = np.nan_to_num(seen.extremes, nan=0.5)
+    if seen.has_missing or inputs.encoding.flags.missing:
+        rows = np.concatenate([rows, np.nan * rows[:1]])
+    flags = cells.for_new_rows(encoder.find_flags(rows, cells))
+    encoding = Encoding(cells, flags.with_levels(inputs.encoding.flags.levels))
+    unit = seen.rows.dtype.type(seen.unit)
+    return inputs._replace(
+        encoding=encoding, search_flags=encoder.search_flags(encoding), unit=unit
     )
-    flags = flags.with_levels(inputs.encoding.flags.levels)
-    return inputs._replace(encoding=Encoding(cells, flags), unit=seen.rows.dtype.type(seen.unit))

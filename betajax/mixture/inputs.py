@@ -1,11 +1,9 @@
 """The check of rows against a mixture that already exists."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from betajax.cells.levels import find_all_levels
 from betajax.data.arguments import as_log_priors
 from betajax.data.batch import Batch, DataFlags
 from betajax.data.validation import as_rows, check_rows
@@ -68,12 +66,12 @@ def read_recorded(
     mixture: Mixture, x: Any, sample_weight: Any = None, **options: Any
 ) -> Evaluation:
     """Check rows for a prediction or a likelihood, which need cells where a component is narrow."""
-    mixture, batch, flags = points = read_points(mixture, x, sample_weight, **options)
+    mixture, batch, _ = points = read_points(mixture, x, sample_weight, **options)
     if options.get("clean") or (coarse := keep_unresolved_steps(mixture)) is None:
         return points
-    # A row's answer must not depend on the other rows, so a table has to cover them all.
-    levels = find_all_levels(batch.x, coarse.cells)
-    return Evaluation(coarse, batch, dataclasses.replace(flags, ties=True, levels=levels))
+    encoder, cells = mixture.family.encoder, coarse.cells
+    flags = cells.for_new_rows(encoder.find_flags(batch.x, cells))
+    return Evaluation(coarse, batch, flags.with_levels(encoder.find_all_levels(batch.x, cells)))
 
 
 def keep_unresolved_steps(mixture: Mixture) -> Mixture | None:
@@ -89,5 +87,5 @@ def keep_unresolved_steps(mixture: Mixture) -> Mixture | None:
 
 def as_recorded(mixture: Mixture, flags: DataFlags) -> tuple[Mixture, DataFlags]:
     """Return what `read_recorded` would for the training rows, given the flags of their fit."""
-    coarse = None if flags.levels is None else keep_unresolved_steps(to_host(mixture))
+    coarse = keep_unresolved_steps(to_host(mixture)) if flags.ties else None
     return (mixture, flags.untied) if coarse is None else (coarse, flags)

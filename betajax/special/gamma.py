@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from betajax.runtime.tracing import namespace
 from betajax.special.elementwise import define_partials, same_rank
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -157,8 +158,9 @@ def sum_of_others(alpha: Array) -> Array:
     total = alpha.sum(-1, keepdims=True)
     # Subtracting a dominant shape from the total would leave only rounding error.
     dominant = alpha > 0.5 * total
-    minor_total = jnp.where(dominant, 0, alpha).sum(-1, keepdims=True)
-    return jnp.where(dominant, minor_total, total - alpha)
+    xp = namespace(alpha)
+    minor_total = xp.where(dominant, 0, alpha).sum(-1, keepdims=True)
+    return xp.where(dominant, minor_total, total - alpha)
 
 
 def _parts_and_rests(alpha: Array) -> tuple[Array, Array]:

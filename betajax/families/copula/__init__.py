@@ -10,13 +10,15 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
+from betajax.cells.levels import has_narrow_component
 from betajax.families.beta import AveragedBeta
 from betajax.families.copula import gaussian, normal_scores
 from betajax.families.copula.costs import CopulaCosts
 from betajax.families.copula.density import CopulaTables, copula_log_densities, tabulate_copula
-from betajax.families.copula.encoder import CopulaEncoder, CopulaFeatures
+from betajax.families.copula.encoder import AveragedCopulaEncoder, CopulaEncoder, CopulaFeatures
 from betajax.families.copula.scoring_step import scoring_step
 from betajax.families.core.continuous import Natural
+from betajax.families.core.layouts import fitted_groups
 from betajax.families.protocols import Costs, Family, GradientStep, Prior, SearchHints
 from betajax.runtime.tracing import AnyArray, PyTree
 
@@ -47,7 +49,7 @@ class CopulaBeta(Family):
     """Columns in [0, 1] with Beta margins, whose normal scores may have any correlation.
 
     `params` is a ``CopulaBeta.Params`` of `shapes`, (K, d, 2), and `correlation`, (K, d, d). Exact
-    zeros and ones are censored, and NaN is refused.
+    zeros and ones are censored, and NaN entries are left out.
 
     Parameters
     ----------
@@ -118,12 +120,18 @@ class CopulaBeta(Family):
             terms = jax.tree.map(lambda s, t: (s * t).sum(), sums, self.natural(params, cells))
             return sum(jax.tree.leaves(terms), self.log_prior(params, cells, prior).sum())
 
-        def improve(params: CopulaParams, slopes: CopulaParams, count: Array) -> CopulaParams:
+        def improve(
+            params: CopulaParams, slopes: CopulaParams, count: Array, fitted: Array
+        ) -> CopulaParams:
             shapes, correlation = params.shapes, _in_use(params.correlation, cells)
             n = count + self._prior_rows(cells) + np.finfo(count.dtype).eps
             symmetric = (slopes.correlation + slopes.correlation.T) / 2
             log_change, change, size = scoring_step(
-                shapes, correlation, slopes.shapes / n, symmetric / n, prior.shape / n
+                shapes,
+                correlation,
+                jnp.where(fitted, slopes.shapes, 0) / n,
+                symmetric / n,
+                prior.shape / n,
             )
             # A straight step in accelerated EM's coordinates stays uphill when it is shortened.
             free, step = jax.jvp(
@@ -133,9 +141,23 @@ class CopulaBeta(Family):
             )
             share = _LONGEST_STEP / jnp.maximum(size, _LONGEST_STEP)
             moved = _constrain(jax.tree.map(lambda u, v: u + share * v, free, step))
-            return moved._replace(shapes=jnp.where(cells.varies[:, None], moved.shapes, shapes))
+            return moved._replace(shapes=jnp.where(fitted, moved.shapes, shapes))
 
-        return jax.vmap(improve)(params, jax.grad(objective)(params), sums[0].groups.max(axis=1))
+        counts = sums[0].groups
+        fitted = (fitted_groups(counts) & cells.varies[None])[..., None]
+        return jax.vmap(improve)(params, jax.grad(objective)(params), counts.max(axis=1), fitted)
+
+    def pool(self, params: CopulaParams, sums: _Terms, cells: Cells, prior: Prior) -> CopulaParams:
+        """Give the margins that have too few values the shapes of their whole column."""
+        return params._replace(shapes=_MARGINS.pool(params.shapes, sums[0], cells, prior))
+
+    def unresolved_columns(self, params: CopulaParams, cells: Cells) -> AnyArray:
+        """Tell in which rounded columns some component is only a few steps wide."""
+        return has_narrow_component(params.shapes, cells)
+
+    def averaged(self) -> Family:
+        """Return the form that maximises the lower bound."""
+        return AveragedCopulaBeta(self.shrinkage)
 
     def start(
         self, features: CopulaFeatures, responsibilities: Array, weights: Array, encoding: Encoding
@@ -182,7 +204,8 @@ class CopulaBeta(Family):
         """Tell which shapes and correlations are in use and not at a limit."""
         rows, columns = np.tril_indices(params.shapes.shape[1], -1)
         pairs = jnp.tile(cells.varies[rows] & cells.varies[columns], (len(params.shapes), 1))
-        return CopulaParams(_MARGINS.free_coordinates(params.shapes, cells), pairs)
+        margins = None if sums is None else sums[0]
+        return CopulaParams(_MARGINS.free_coordinates(params.shapes, cells, margins), pairs)
 
     def advice(self, params: CopulaParams, cells: Cells) -> str:
         """Give the advice that the margins would."""
@@ -194,7 +217,7 @@ class CopulaBeta(Family):
         return CopulaParams(shapes, _in_use(params.correlation, cells))
 
     def costs(self, params: CopulaParams, encoding: Encoding) -> Costs:
-        """Charge for the margins and the correlations. The copula is taken at a cell's centre."""
+        """Charge for the margins and the correlations."""
         return CopulaCosts(_MARGINS, params.shapes, encoding)
 
     def marginal_shapes(self, params: CopulaParams) -> Array:
@@ -222,6 +245,16 @@ class CopulaBeta(Family):
         shapes, roots = params.shapes[labels], jnp.linalg.cholesky(params.correlation)[labels]
         noise = jax.random.normal(key, shapes.shape[:-1], shapes.dtype)
         return normal_scores.values_at(shapes, (roots * noise[:, None]).sum(axis=-1))
+
+
+class AveragedCopulaBeta(CopulaBeta):
+    """`CopulaBeta` with the mean log-density over each cell, for rows without missing values."""
+
+    encoder = AveragedCopulaEncoder("CopulaBeta")
+
+    def unresolved_columns(self, params: CopulaParams, cells: Cells) -> AnyArray:
+        """Predict from points in every column."""
+        return False
 
 
 def _unconstrain(params: CopulaParams) -> CopulaParams:

@@ -7,14 +7,35 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.special import logit
 
 from betajax.cells import Cells, Encoding
-from betajax.cells.geometry import at_edges, classify
+from betajax.cells.geometry import (
+    COARSE_STEP,
+    at_edges,
+    classify,
+    edge_widths,
+    half_widths,
+    has_coarse_column,
+)
 from betajax.data.batch import DataFlags
 from betajax.data.blocks import SINGLE_BLOCK
 from betajax.families.beta import AveragedBetaEncoder
 from betajax.families.copula import score_tables
 from betajax.runtime.tracing import AnyArray, PyTree, certainly
+
+_LEAST_INTERVAL = 2e-3
+"""In a box, a value with a smaller step is a point, since float32 would lose its interval."""
+
+
+class Boxes(NamedTuple):
+    """Each row as a box of cells. The masks are those of `log_box`."""
+
+    marked: Array  # (B,): the rows that count with their box's probability.
+    ends: PyTree  # The `Places` of the lower and upper ends, or with no table their logits.
+    sides: Array
+    points: Array
+    sweeps: Array
 
 
 class CopulaFeatures(NamedTuple):
@@ -24,18 +45,33 @@ class CopulaFeatures(NamedTuple):
     values: Array
     places: score_tables.Places | None
     """None for so few rows that their scores are computed without a table."""
-    sides: Array | None  # −1 in the lower edge cell, 1 in the upper one and 0 elsewhere.
+    sides: Array | None  # For the lower bound: −1 in the lower edge cell, 1 in the upper, else 0.
+    spreads: Array | None  # (2, d, B): the `relative_spreads`, unless the lower bound will do.
+    boxes: Boxes | None
+
+
+def relative_spreads(x: Array, inside: Array, cells: Cells) -> Array:
+    """Return each value's standard deviation in its cell, over x and over 1 − x, (2, d, B)."""
+    spreads = jnp.where(inside, half_widths(x, cells.step), 0) / 3**0.5
+    return jnp.stack([spreads / x, spreads / (1 - x)])
 
 
 class CopulaEncoder(AveragedBetaEncoder):
-    """Reads complete rows as `Beta` does, and prepares their scores."""
-
-    takes_missing = False
+    """Reads rows as `Beta` does, and prepares their scores."""
 
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
-        """Look for edge values, steps and levels."""
+        """Look for edge values, missing values, steps and levels."""
+        flags = super().find_flags(x, cells)
         few_levels = certainly(score_tables.has_few_levels, x, cells)
-        return dataclasses.replace(super().find_flags(x, cells), few_levels=few_levels)
+        wide = flags.edges or flags.missing or has_coarse_column(cells)
+        return dataclasses.replace(flags, few_levels=few_levels, wide=wide)
+
+    def search_flags(self, encoding: Encoding) -> DataFlags | None:
+        """Search with a lower bound, which has no term for missing values."""
+        flags = encoding.flags
+        if flags.is_linear or flags.missing or flags.rough:
+            return None
+        return dataclasses.replace(flags, wide=False, rough=True)
 
     def row_order(self, x: np.ndarray, encoding: Encoding) -> np.ndarray | None:
         """Put the rows with edge values last, so that few blocks have any."""
@@ -46,13 +82,27 @@ class CopulaEncoder(AveragedBetaEncoder):
 
     def features(self, x: Array, encoding: Encoding) -> tuple[CopulaFeatures, Array]:
         """Return the features of the margins, and each value's place in the table of scores."""
-        margins, offset = super().features(x, encoding)
-        _, edges, inside = classify(x.T, encoding)
+        (cells, flags), (margins, offset) = encoding, super().features(x, encoding)
+        observed, edges, inside = classify(x.T, encoding)
         values = jnp.where(inside, x.T, self.padding)
-        sides = jnp.diff(edges.astype(x.dtype), axis=1)[:, 0] if encoding.flags.edges else None
-        direct = encoding.flags.exact and len(x) <= score_tables.EXACT_NODES // 2
+        sides = jnp.diff(edges.astype(x.dtype), axis=1)[:, 0]
+        direct = flags.exact and len(x) <= score_tables.EXACT_NODES // 2
         places = None if direct else score_tables.locate(values, inside, encoding)
-        return CopulaFeatures(margins, values, places, sides), offset
+        sloped = flags.ties and not (flags.rough or flags.few_levels)
+        spreads = relative_spreads(values, inside, cells) if sloped else None
+        if not (flags.wide or (flags.exact and flags.ties)):
+            sides_or_none = sides if flags.edges else None
+            return CopulaFeatures(margins, values, places, sides_or_none, spreads, None), offset
+
+        boxes, widths = _as_boxes(values, sides, observed, encoding)
+        if not direct:
+            ends = jnp.unstack(boxes.ends)
+            boxes = boxes._replace(ends=tuple(score_tables.locate_logits(e, flags) for e in ends))
+        # An interval has its mean density in place of the margin's density at a point.
+        logs = margins[: 2 * len(values)].reshape(len(values), 2, -1).sum(axis=1)
+        intervals = boxes.marked[None] & observed & ~boxes.points
+        offset += jnp.where(intervals, logs - jnp.log(widths), 0).sum(axis=0)
+        return CopulaFeatures(margins, values, places, None, spreads, boxes), offset
 
     def embed(self, features: PyTree, weights: Array, encoding: Encoding) -> Array:
         """Return the points that independent columns would have."""
@@ -61,3 +111,33 @@ class CopulaEncoder(AveragedBetaEncoder):
     def lies_on_a_line(self, cells: Cells) -> bool:
         """Deny it, since the log-density is not linear in the features."""
         return False
+
+
+class AveragedCopulaEncoder(CopulaEncoder):
+    """Takes the mean log-density over every cell."""
+
+    def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
+        """Ask for the lower bound, of rows that are known to be complete."""
+        flags = super().find_flags(x, cells)
+        return dataclasses.replace(flags, missing=False, wide=False, rough=True)
+
+
+def _as_boxes(x: Array, sides: Array, observed: Array, encoding: Encoding) -> tuple[Boxes, Array]:
+    """Return the rows as boxes, and the widths of their intervals, (d, B)."""
+    cells, flags = encoding
+    step = jnp.where((cells.step > _LEAST_INTERVAL) & flags.ties, cells.step, 0)
+    inside, at_edge = observed & (sides == 0), sides != 0
+    half = jnp.where(inside, half_widths(x, step), 0)
+    edge = jnp.where(sides < 0, edge_widths(cells)[:, :1], edge_widths(cells)[:, 1:])
+    # The outer bins of a histogram reach the bounds, like edge cells.
+    sides = jnp.where(half > 0.99 * x, -1, jnp.where(half > 0.99 * (1 - x), 1, sides))
+    widths = jnp.where(at_edge, edge, jnp.where(half > 0, 2 * half, 1))
+    moves = np.array([-1, 1], x.dtype)[:, None, None] * jnp.where(sides == 0, half, 0)[None]
+    inner = jnp.log(x[None] + moves) - jnp.log(1 - x[None] - moves)
+    outer = -sides * logit(jnp.where(sides == 0, 0.5, widths))
+    ends = jnp.where(sides[None] == 0, inner, outer[None])
+    # Wide intervals leave the least normal distribution behind, so they come last.
+    wide = at_edge | (step > COARSE_STEP)[:, None]
+    sweeps = jnp.stack([observed & ~wide, observed & wide])
+    marked = cells.varies[:, None] & (wide | ~observed | ((step > 0)[:, None] & flags.exact))
+    return Boxes(marked.any(axis=0), ends, sides, inside & (half == 0), sweeps), widths

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from betajax.families.copula.normal_scores import normal_tail
+from betajax.families.core.marked_rows import on_marked_rows, zero_unless
 
-_CHUNKS = 12
 _FEW_ROWS = 1152
 _FEW_COLUMNS = 4
 
@@ -19,6 +19,7 @@ class Dependence(NamedTuple):
 
     coupling: Array
     log_determinant: Array
+    correlation: Array  # The matrices themselves, for rows that are integrated over their cells.
 
     @property
     def excess(self) -> Array:
@@ -34,26 +35,28 @@ def invert(correlation: Array) -> Dependence:
     return Dependence(
         jnp.matmul(whitening.mT, whitening, precision="highest") - identity,
         2 * jnp.log(jnp.diagonal(root, axis1=1, axis2=2)).sum(axis=1),
+        correlation,
     )
 
 
-def _couple(coupling: Array, scores: Array) -> Array:
+def couple(coupling: Array, scores: Array) -> Array:
+    """Return minus the slope of the log copula in each score, (K, d, B)."""
     return jnp.matmul(coupling, scores, precision="highest")
 
 
 @jax.custom_jvp
 def _quadratic(coupling: Array, scores: Array) -> Array:
-    return (scores * _couple(coupling, scores)).sum(axis=1)
+    return (scores * couple(coupling, scores)).sum(axis=1)
 
 
 @_quadratic.defjvp
 def _quadratic_jvp(primals: tuple[Array, Array], dots: tuple[Array, Array]) -> tuple[Array, Array]:
     """Use the symmetry, and spare few columns a thin product, which XLA computes slowly."""
-    scores, coupled = primals[1], _couple(*primals)
+    scores, coupled = primals[1], couple(*primals)
     if scores.shape[1] <= _FEW_COLUMNS:
         change = (dots[0][..., None] * scores[:, :, None] * scores[:, None]).sum(axis=(1, 2))
     else:
-        change = (scores * _couple(dots[0], scores)).sum(axis=1)
+        change = (scores * couple(dots[0], scores)).sum(axis=1)
     return (scores * coupled).sum(axis=1), change + 2 * (coupled * dots[1]).sum(axis=1)
 
 
@@ -77,37 +80,13 @@ def censored_log_copula(dependence: Dependence, edges: Edges, scores: Array, sid
     if sides.shape[1] <= _FEW_ROWS:
         return _integrate(dependence, edges, scores, sides)
     # Censored rows cost several times more, so a block without any must not pay for them.
-    integrals = jax.lax.cond(
-        sides.any(),
-        _integrate_censored_rows,
-        lambda *_: jnp.zeros_like(scores[:, 0]),
-        *(dependence, edges, scores, sides),
-    )
-    return jnp.where(sides.any(axis=0), integrals, log_copula(dependence, scores))
+    censored, plain = sides.any(axis=0), log_copula(dependence, scores)
 
+    def integrate() -> Array:
+        rows = scores, sides
+        return on_marked_rows(lambda r: _integrate(dependence, edges, *r), censored, rows, plain)
 
-def _integrate_censored_rows(
-    dependence: Dependence, edges: Edges, scores: Array, sides: Array
-) -> Array:
-    """Move the censored rows together and `_integrate` them. The other results mean nothing."""
-
-    @jax.checkpoint
-    def visit(chunk: tuple[Array, Array]) -> Array:
-        return jax.lax.cond(
-            chunk[1].any(),
-            lambda: _integrate(dependence, edges, *chunk),
-            lambda: jnp.zeros_like(chunk[0][:, 0]),
-        )
-
-    censored, n_rows = sides.any(axis=0), sides.shape[1]
-    ranks = jnp.cumsum(censored, dtype=jnp.int32) - 1
-    size = n_rows + -n_rows % _CHUNKS
-    rows = jnp.full(size, censored.argmin(), jnp.int32)
-    rows = rows.at[jnp.where(censored, ranks, size)].set(np.arange(n_rows, dtype="i4"), mode="drop")
-    chunks = jax.vmap(lambda picks: (scores[..., picks], sides[:, picks]))(
-        rows.reshape(_CHUNKS, -1)
-    )
-    return jax.lax.map(visit, chunks).swapaxes(0, 1).reshape(len(scores), size)[:, ranks]
+    return jnp.where(censored[None], zero_unless(censored.any(), integrate, plain), plain)
 
 
 def _integrate(dependence: Dependence, edges: Edges, scores: Array, sides: Array) -> Array:
@@ -125,7 +104,7 @@ def _integrate(dependence: Dependence, edges: Edges, scores: Array, sides: Array
     scores = jnp.where(censored, sides * by_side(normal_tail(edges.depths)[1]), scores)
     precisions = 1 + dependence.excess[..., None]
     spreads = jax.lax.rsqrt(precisions)
-    centres = scores - (scores + _couple(dependence.coupling, scores)) / precisions
+    centres = scores - (scores + couple(dependence.coupling, scores)) / precisions
     log_masses, shifts = normal_tail((by_side(edges.depths) + sides * centres) / spreads)
     scores = jnp.where(censored, centres + sides * spreads * shifts, scores)
     terms = by_side(edges.offsets + jnp.log(spreads)) + log_masses + (shifts**2 - scores**2) / 2

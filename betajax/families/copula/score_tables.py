@@ -37,7 +37,7 @@ class Places(NamedTuple):
         Array  # The index of the grid's interval, or of the level, counted through the columns.
     )
     fraction: Array | None = None  # How far into the interval the value lies. None for levels.
-    blur: Array | None = None  # A rounded value's variance in its cell, in intervals squared.
+    blur: Array | None = None  # A rounded value's standard deviation in its cell, in intervals.
 
 
 def _grid(dtype: DTypeLike, flags: DataFlags) -> tuple[float, float, int]:
@@ -73,17 +73,24 @@ def has_few_levels(x: np.ndarray, cells: Cells) -> bool:
     return bool((abs(levels - levels.round()) < 1e-3).all())
 
 
-def _on_grid(x: Array, inside: Array, encoding: Encoding) -> Places:
-    first, spacing, n_nodes = _grid(x.dtype, encoding.flags)
-    logit = jnp.log(x / (1 - x))
-    place = (jnp.arcsinh(logit / _EVEN_LOGITS) - first) / spacing + int(_STENCIL[0])
+def locate_logits(logits: Array, flags: DataFlags) -> Places:
+    """Return the places on the grid of `logits`, (d, B)."""
+    first, spacing, n_nodes = _grid(logits.dtype, flags)
+    place = (jnp.arcsinh(logits / _EVEN_LOGITS) - first) / spacing + int(_STENCIL[0])
     n_intervals = n_nodes - len(_STENCIL) + 1
     interval = jnp.clip(place.astype(jnp.int32), 0, n_intervals - 1)
-    places = Places(interval + _column_starts(x, n_intervals), place - interval.astype(x.dtype))
+    starts = _column_starts(logits, n_intervals)
+    return Places(interval + starts, place - interval.astype(logits.dtype))
+
+
+def _on_grid(x: Array, inside: Array, encoding: Encoding) -> Places:
+    logit = jnp.log(x / (1 - x))
+    places = locate_logits(logit, encoding.flags)
     if not encoding.flags.ties:
         return places
     half_logit = inside.astype(x.dtype) * half_widths(x, encoding.cells.step) / (x * (1 - x))
-    return places._replace(blur=half_logit**2 / (3 * spacing**2 * (logit**2 + _EVEN_LOGITS**2)))
+    spacing = _grid(x.dtype, encoding.flags)[1]
+    return places._replace(blur=half_logit / spacing / jnp.sqrt(3 * (logit**2 + _EVEN_LOGITS**2)))
 
 
 def _column_starts(x: Array, size: int) -> np.ndarray:
@@ -115,7 +122,7 @@ def _by_component(values: Array) -> Array:
 
 
 def interpolate(table: Array, places: Places) -> tuple[Array, Array | None]:
-    """Return the scores, (K, d, B), and for rounded values their variances within the cells."""
+    """Return the scores, (K, d, B), and for rounded values their deviations within the cells."""
     assert places.fraction is not None
     terms = jnp.unstack(_pick(table, places), axis=2)
     scores = terms[-1]
@@ -123,7 +130,7 @@ def interpolate(table: Array, places: Places) -> tuple[Array, Array | None]:
         scores = scores * places.fraction[..., None] + term
     if places.blur is None:
         return _by_component(scores), None
-    return _by_component(scores), _by_component(places.blur[..., None] * (terms[1] + terms[2]) ** 2)
+    return _by_component(scores), _by_component(places.blur[..., None] * (terms[1] + terms[2]))
 
 
 def levels(encoding: Encoding) -> tuple[Array, Places]:
@@ -133,12 +140,12 @@ def levels(encoding: Encoding) -> tuple[Array, Places]:
     return jnp.where(inside, x, 0), _on_grid(jnp.where(inside, x, 0.5), inside, encoding)
 
 
-def tabulate_levels(scores: Array, terms: Array) -> Array:
-    """Lay out the levels' scores and their terms of the log-density, (K, d, L), for `look_up`."""
-    return jnp.stack([scores, terms]).reshape(2, len(scores), -1).mT
+def tabulate_levels(*quantities: Array) -> Array:
+    """Lay out `quantities` of each level, all (K, d, L), for `look_up`."""
+    return jnp.stack(quantities).reshape(len(quantities), len(quantities[0]), -1).mT
 
 
-def look_up(table: Array, places: Places) -> tuple[Array, Array]:
-    """Return the scores, (K, d, B), and the sum of each row's terms, (K, B)."""
-    terms = functools.reduce(jnp.add, _pick(table[1], places))
-    return _by_component(_pick(table[0], places)), _by_component(terms)
+def look_up(table: Array, places: Places) -> list[Array]:
+    """Return each row's sum of the first quantity, (K, B), and the others, (K, d, B)."""
+    total = functools.reduce(jnp.add, _pick(table[0], places))
+    return [_by_component(part) for part in (total, *(_pick(one, places) for one in table[1:]))]

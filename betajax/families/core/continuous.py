@@ -56,7 +56,7 @@ class ContinuousFamily(GroupedFamily):
         columns = [natural.parts.reshape(len(natural.parts), -1)]
         if encoding.flags.edges:
             columns.append(self._edge_terms(natural.parts, encoding))
-        if encoding.flags.missing:
+        if self.encoder.marks_missing(encoding.flags):
             return jnp.hstack([*columns, natural.groups]), jnp.zeros_like(natural.groups[:, 0])
         return jnp.hstack(columns), natural.groups.sum(axis=1)
 

@@ -28,14 +28,13 @@ class Logs(NamedTuple):
     parts: Array  # (G, P, B): the mean of log u over each row's cell.
     offset: Array  # (B,): the part of the log-density that has no parameter, on the unit scale.
     edges: Array  # (E, B): how much of each term of `edge_cells` a row takes.
-    observed: Array | None = None  # (G, B): whether each group is there.
+    observed: Array | None = None  # (d, B): whether each value is there.
 
 
 class ContinuousEncoder(Encoder):
     """Reads rows in the unit cube, with their steps and edge cells."""
 
     layout: ClassVar[Layout]
-    takes_missing: ClassVar[bool] = False
 
     @abc.abstractmethod
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
@@ -50,18 +49,15 @@ class ContinuousEncoder(Encoder):
         log_spans = jnp.where(cells.varies, jnp.log(cells.span), 0)
         return log_spans.sum() if observed is None else dot(log_spans, observed)
 
-    def free_to_vary(self, columns: Array) -> Array | bool:
-        """Tell which values of `columns`, (d, B), are not settled by the rest of their row."""
-        return True
+    def marks_missing(self, flags: DataFlags) -> bool:
+        """Tell whether the features say which groups are there, as they do for single columns."""
+        return flags.missing and self.layout.paired
 
     def rules(self, x: AnyArray, cells: Cells, flags: DataFlags) -> list[Rule]:
-        """Refuse values outside the bounds, and what the family or the `flags` rule out."""
+        """Refuse values outside the bounds, and what the `flags` rule out."""
         slack = scaling_error(x.dtype)
         outside = (x < -slack) | (x > 1 + slack)
         rules = [Rule(outside, lambda: _range_complaint(x, outside, cells))]
-        if not self.takes_missing:
-            remedy = "Drop or fill in those rows, or use the Beta family, which leaves them out."
-            rules.append(Rule(x != x, f"but {self.name} cannot handle missing values. {remedy}"))
         if not flags.edges:
             lower, upper = at_edges(x.T, cells)
             complaint = "but clean=True rules out edges and missing values."
@@ -76,7 +72,7 @@ class ContinuousEncoder(Encoder):
 
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
         """Look for edge values, missing values and steps."""
-        missing = self.takes_missing and possibly(lambda x: np.isnan(x.min()), x)
+        missing = possibly(lambda x: np.isnan(x.min()), x)
         ties = may_hold(cells.step > 0)
         in_doubt = ties and not certainly(np.any, cells.step)
         return DataFlags(possibly(_has_edges, x, cells), missing, ties, ties_in_cells=in_doubt)
@@ -88,31 +84,35 @@ class ContinuousEncoder(Encoder):
 
     def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
         """Return the features, (F, B), and the offsets, (B,)."""
+        return self.stack(self.logs(x.T, encoding), x, encoding)
+
+    def stack(self, logs: Logs, x: Array, encoding: Encoding) -> tuple[Array, Array]:
+        """Return the linear features and the offsets of rows that have these `logs`."""
         cells, flags = encoding
-        logs = self.logs(x.T, encoding)
         rows = [logs.parts.reshape(-1, len(x))]
         observed = logs.observed if flags.missing else None
         observed = None if observed is None else observed.astype(x.dtype)
         if flags.edges:
             rows.append(logs.edges.astype(x.dtype))
-        if observed is not None:
+        if observed is not None and self.marks_missing(flags):
             rows.append(observed)
         offset = logs.offset - self.log_volume(cells, observed)
-        return jnp.concatenate(rows), offset - anomaly_penalty(
-            x.T, cells
-        ) if flags.constants else offset
+        if flags.constants:
+            offset -= anomaly_penalty(x.T, cells)
+        return jnp.concatenate(rows), offset
 
     def split(
         self, features: Array, encoding: Encoding
     ) -> tuple[Array, Array | None, Array | None]:
         """Undo the stacking in `features`."""
         n_groups, n_parts = self.layout.sizes(len(encoding.cells.step))
+        marked = self.marks_missing(encoding.flags)
         parts, rest = jnp.split(features, [n_groups * n_parts])
-        edges, observed = jnp.split(rest, [len(rest) - n_groups * encoding.flags.missing])
+        edges, observed = jnp.split(rest, [len(rest) - n_groups * marked])
         return (
             parts.reshape(n_groups, n_parts, -1),
             edges if encoding.flags.edges else None,
-            observed if encoding.flags.missing else None,
+            observed if marked else None,
         )
 
     def embed(self, features: Array, weights: Array, encoding: Encoding) -> Array:
@@ -134,7 +134,7 @@ class ContinuousEncoder(Encoder):
         logit = logs[0, 0] - logs[0, 1]
         place = 0.5 + 0.5 * logit / (8 + jnp.abs(logit))
         if edges is not None:
-            place = jnp.where(edges[0] > 0, -1, jnp.where(edges[1] > 0, -2, place))
+            place = jnp.where(edges[0] > 0, -1, jnp.where(edges[-1] > 0, -2, place))
         return place if observed is None else jnp.where(observed[0] > 0, place, -3)
 
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.cells.geometry import classify, half_widths
 from betajax.families.core.groups import log_gamma_prior
 from betajax.families.core.layouts import fitted_groups
 from betajax.families.core.shapes import Information, information
@@ -17,7 +16,6 @@ from betajax.families.protocols import Charges, Costs, Prior
 from betajax.runtime.arrays import dot
 from betajax.runtime.tracing import PyTree
 
-_NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(8)
 _LOG_PRIOR_RANGE = math.log(math.log(1e8))
 """The message length's prior is log-uniform in the concentration, over eight decades."""
 
@@ -105,32 +103,6 @@ def log_determinant(fisher: Information) -> Array:
 
 class ContinuousCosts(GroupCosts):
     """The costs of a `ContinuousFamily`."""
-
-    def cell_correction(self, x: Array) -> Array:
-        """Integrate each column's marginal density over its cells by Gauss–Legendre quadrature.
-
-        That is exact for independent columns, and close for others. A fitted component is never
-        much narrower than a cell, so eight nodes are ample.
-        """
-        encoding = self.encoding
-        inside = classify(x.T, encoding)[2] & self.family.encoder.free_to_vary(x.T)
-        columns = jnp.where(inside, x.T, self.family.encoder.padding)
-        halves = jnp.where(inside, half_widths(columns, encoding.cells.step), 0)
-        nodes, node_weights = (
-            v.astype(x.dtype)[None, :, None] for v in (_NODES, _NODE_WEIGHTS / 2)
-        )
-
-        def add_column(total: Array, column: tuple[Array, Array, Array]) -> tuple[Array, None]:
-            values, half, shapes = column
-            a, b = shapes.T[..., None, None] - 1
-            moves = nodes * half
-            ratios = a * jnp.log1p(moves / values) + b * jnp.log1p(-moves / (1 - values))
-            return total + jax.nn.logsumexp(ratios + jnp.log(node_weights), axis=1), None
-
-        zeros = jnp.zeros((len(self.params), len(x)), x.dtype)
-        margins = self.family.marginal_shapes(self.params).swapaxes(0, 1)
-        by_column = columns[:, None, None], halves[:, None, None], margins
-        return jax.lax.scan(add_column, zeros, by_column)[0]
 
     def curvature(self, features: Array, responsibilities: Array) -> Curvature:
         """Count the rows behind each group. A column of zeros and ones shows only its mean."""

@@ -7,6 +7,7 @@ from jax import Array
 
 from betajax.cells import Cells
 from betajax.cells.detection import FEW_VALUES
+from betajax.runtime.tracing import AnyArray, namespace
 from betajax.special.gamma import sum_of_others
 
 
@@ -59,9 +60,9 @@ class Pairs(Layout):
         return n_columns, 2
 
 
-def against_the_rest(shapes: Array) -> Array:
+def against_the_rest(shapes: AnyArray) -> AnyArray:
     """Pair each shape with the sum of the others on the last axis, (..., P, 2)."""
-    return jnp.stack([shapes, sum_of_others(shapes)], axis=-1)
+    return namespace(shapes).stack([shapes, sum_of_others(shapes)], axis=-1)
 
 
 def fitted_groups(observed: Array) -> Array:

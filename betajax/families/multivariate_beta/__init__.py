@@ -1,17 +1,34 @@
 """The multivariate Beta distribution of Olkin and Liu."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
-from betajax.cells.geometry import at_edges, edge_widths, half_widths, mean_log_shift
-from betajax.families.core.continuous import ContinuousFamily
-from betajax.families.core.continuous_encoder import ContinuousEncoder, Logs
+from betajax.cells.geometry import (
+    at_edges,
+    classify,
+    edge_widths,
+    half_widths,
+    has_coarse_column,
+    mean_log_shift,
+)
+from betajax.data.batch import DataFlags
+from betajax.data.blocks import SINGLE_BLOCK
+from betajax.families.core.continuous_encoder import Logs
 from betajax.families.core.draws import log_gamma
+from betajax.families.core.joint import JointEncoder, JointFamily, JointFeatures, Slopes
 from betajax.families.core.layouts import Layout, against_the_rest
+from betajax.families.core.marked_rows import zero_unless
 from betajax.families.core.shapes import MAX_SHAPE, MIN_SHAPE
+from betajax.families.multivariate_beta import wide_cells
 from betajax.families.multivariate_beta.covariance import shared_gamma_covariances
+from betajax.runtime.tracing import AnyArray, PyTree, may_hold, namespace, possibly
+from betajax.special.gamma import lgamma
 
 
 class SharedPart(Layout):
@@ -31,62 +48,115 @@ class SharedPart(Layout):
 
     def marginal_shapes(self, params: Array) -> Array:
         """Return (aᵢ, a₀) for each column."""
-        return jnp.stack(jnp.broadcast_arrays(params[..., :-1], params[..., -1:]), axis=-1)
+        xp = namespace(params)
+        return xp.stack(xp.broadcast_arrays(params[..., :-1], params[..., -1:]), axis=-1)
 
 
-class MultivariateBetaEncoder(ContinuousEncoder):
-    """Reads each row's odds as one group of parts."""
+class MultivariateBetaEncoder(JointEncoder):
+    """Reads each row's odds as one group of parts, and sets its wide cells apart."""
 
     layout = SharedPart()
 
+    def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
+        """Also look for ones and coarse columns."""
+        flags = super().find_flags(x, cells)
+        ones = may_hold(cells.reach[:, 1] > 0) or (
+            flags.edges and possibly(lambda x, cells: at_edges(x.T, cells)[1], x, cells)
+        )
+        return dataclasses.replace(flags, wide=ones or has_coarse_column(cells))
+
+    def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
+        """Find the inner values whose cells are wide."""
+        return wide_cells.find_wide_levels(x, cells)
+
+    def row_order(self, x: np.ndarray, encoding: Encoding) -> np.ndarray | None:
+        """Put the rows nearest to 1 last, so that few blocks have wide cells."""
+        if not encoding.flags.wide or len(x) <= SINGLE_BLOCK:
+            return None
+        return np.argsort(np.fmax.reduce(x, axis=1, where=encoding.cells.varies, initial=0))
+
+    def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
+        """Return the features of the narrow cells, and what the other terms need."""
+        (cells, flags), columns = encoding, x.T
+        points, offsets = super().features(x, encoding)
+        if flags.is_linear:
+            return points, offsets
+        observed = classify(columns, encoding)[0]
+        missing = _with_shared(cells.varies[:, None] & ~observed) if flags.missing else None
+        if not flags.wide:
+            slopes = _slopes(columns, observed, encoding) if flags.ties else None
+            return JointFeatures(points, points, missing, missing, slopes), offsets
+        codes = wide_cells.code_wide_cells(jax.lax.stop_gradient(columns), encoding)
+        narrow = observed & (codes < 0)
+        logs = _logs(columns, narrow, encoding)._replace(observed=observed)
+        linear, offsets = self.stack(logs, x, encoding)
+        rates = 1 + _odds(columns, narrow, encoding)[2].sum(axis=0)
+        return JointFeatures(
+            linear,
+            points,
+            missing,
+            absent=_with_shared(cells.varies[:, None] & ~narrow),
+            slopes=_slopes(columns, narrow, encoding) if flags.ties else None,
+            wide_cells=wide_cells.describe_wide_cells(codes, rates, encoding),
+        ), offsets
+
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
         """Return the logarithms of (y, 1)/(1 + Σy), where y = x/(1 − x)."""
-        cells, flags = encoding
-        used = jnp.broadcast_to(cells.varies[:, None], columns.shape)
-        zero, one = (side & used & flags.edges for side in at_edges(columns, cells))
-        present = used & ~zero
-
-        # A one is spread evenly over its cell, like a rounded value.
-        half_edge = edge_widths(cells)[:, 1:] / 2
-        x = jnp.where(present & ~one, columns, self.padding)
-        half = jnp.where(one, half_edge, half_widths(x, cells.step) if flags.ties else 0)
-        x, rest = jnp.where(one, 1 - half_edge, x), jnp.where(one, half_edge, 1 - x)
-        log_x = jnp.log(x)
-        log_rest = jnp.where(x < 0.5, jnp.log1p(-jnp.minimum(x, 0.5)), jnp.log(rest))
-        odds = jnp.where(present, x / rest, 0)
-        total = odds.sum(axis=0, keepdims=True)
-        log_total = jnp.log1p(total)
-        if flags.ties or flags.edges:
-            rest_shift = mean_log_shift(half / rest)
-            log_x, log_rest = log_x + mean_log_shift(half / x), log_rest + rest_shift
-            # In one column at a time, 1 + Σy is a ratio of two linear functions.
-            top_shift = mean_log_shift(half / rest * (total - odds) / (1 + total))
-            log_total += jnp.where(present, top_shift - rest_shift, 0).sum(axis=0, keepdims=True)
-        log_x, log_rest = jnp.where(present, log_x, 0), jnp.where(present, log_rest, 0)
-
-        # A row of ones bounds G₀ only from above. It trades the even spread for the exact tail of
-        # each margin, in equal shares, which keeps the result below the true likelihood.
-        all_ones = (one | ~used).all(axis=0, keepdims=True)
-        tail = jnp.where(one & all_ones, 1 / jnp.maximum(cells.varies.sum(dtype=x.dtype), 1), 0)
-        own = log_x - log_rest - log_total - tail * log_x
-        shared = -log_total - (tail * log_rest).sum(axis=0, keepdims=True)
-        offset = ((tail - 1) * (log_x + log_rest)).sum(axis=0)
-        edges = jnp.vstack([zero.astype(x.dtype), tail])
-        return Logs(jnp.vstack([own, shared])[None], offset, edges)
+        return _logs(columns, classify(columns, encoding)[0], encoding)
 
     def parts(self, logs: Array, edges: Array | None) -> Array:
         """Return (y, 1)/(1 + Σy)."""
-        if edges is None:
-            return jnp.exp(logs)
-        zero, tail = jnp.split(edges, 2)
-        return jnp.exp(logs) * (1 - jnp.vstack([zero, tail.sum(axis=0)])[None])
+        return jnp.exp(logs) * (1 if edges is None else 1 - _with_shared(edges)[None])
+
+    def impute(self, parts: Array, missing: Array, means: Array) -> Array:
+        """Give the missing parts their means, and shrink the others to make room."""
+        room = jnp.where(missing, 0, means).sum(axis=0, keepdims=True)
+        return jnp.where(missing, means, room * parts)
 
 
-class MultivariateBeta(ContinuousFamily):
+def _with_shared(by_column: Array) -> Array:
+    """Add a row of zeros for the shared part."""
+    return jnp.pad(by_column, ((0, 1), (0, 0)))
+
+
+def _odds(columns: Array, taken: Array, encoding: Encoding) -> tuple[Array, Array, Array]:
+    """Return the values that are `taken`, their half widths and their odds, which are 0 at zero."""
+    cells, flags = encoding
+    zero, one = jnp.unstack(classify(columns, encoding)[1], axis=1)
+    x = jnp.where(taken & ~zero, jnp.where(one, 1 - edge_widths(cells)[:, 1:] / 2, columns), 0.5)
+    half = jnp.where(taken & ~zero & flags.ties, half_widths(x, cells.step), 0)
+    return x, half, jnp.where(taken & ~zero, x / (1 - x), 0)
+
+
+def _logs(columns: Array, taken: Array, encoding: Encoding) -> Logs:
+    """Return the logarithms of the margin of the values that are `taken`."""
+    x, half, odds = _odds(columns, taken, encoding)
+    present, total = odds > 0, odds.sum(axis=0, keepdims=True)
+    log_x, log_rest, log_total = jnp.log(x), jnp.log1p(-x), jnp.log1p(total)
+    if encoding.flags.ties:
+        rest_shift = mean_log_shift(half / (1 - x))
+        log_x, log_rest = log_x + mean_log_shift(half / x), log_rest + rest_shift
+        # In one column at a time, 1 + Σy is a ratio of two linear functions.
+        top_shift = mean_log_shift(half / (1 - x) * (total - odds) / (1 + total))
+        log_total += (top_shift - rest_shift).sum(axis=0, keepdims=True)
+    own = jnp.where(present, log_x - log_rest, 0) - jnp.where(taken, log_total, 0)
+    offset = -jnp.where(present, log_x + log_rest, 0).sum(axis=0)
+    return Logs(jnp.vstack([own, -log_total])[None], offset, taken & ~present, taken)
+
+
+def _slopes(columns: Array, taken: Array, encoding: Encoding) -> Slopes:
+    x, half, odds = _odds(columns, taken, encoding)
+    own = half / (3**0.5 * x * (1 - x))
+    shares = odds / (1 + odds.sum(axis=0, keepdims=True))
+    own, common, constant = map(_with_shared, (own, own * shares, own * (1 - 2 * x)))
+    return Slopes(own, common, 1 - _with_shared((~taken).astype(x.dtype)), constant)
+
+
+class MultivariateBeta(JointFamily):
     """Positively dependent columns xᵢ = Gᵢ/(Gᵢ + G₀), for independent Gᵢ ~ Gamma(aᵢ).
 
     `params` has shape (K, d + 1), with the shared shape a₀ last. Column i is Beta(aᵢ, a₀). Exact
-    zeros and ones are censored.
+    zeros and ones are censored, and NaN entries are left out.
     """
 
     encoder = MultivariateBetaEncoder("MultivariateBeta")
@@ -97,10 +167,22 @@ class MultivariateBeta(ContinuousFamily):
         return shared_gamma_covariances(params)
 
     def edge_cells(self, shapes: Array, cells: Cells) -> tuple[Array, Array]:
-        """Return each part against the rest for the zeros, then (a₀, aᵢ) for the ones."""
-        zeros = against_the_rest(shapes[:, 0])[:, :-1]
-        ones = self.marginal_shapes(shapes[:, 0])[..., ::-1]
-        return jnp.concatenate([zeros, ones], axis=1), edge_widths(cells).T.ravel()
+        """Return each part against the rest, for the zeros in narrow cells."""
+        return against_the_rest(shapes[:, 0])[:, :-1], edge_widths(cells)[:, 0]
+
+    def log_pooling(self, absent: Array, present: Array) -> Array:
+        """Leave the absent parts out of the sum of the shapes."""
+        return lgamma(present) - lgamma(absent + present)
+
+    def corrections(self, shapes: Array, features: JointFeatures, like: Array) -> Array:
+        """Add the probability of the wide cells."""
+        total, wide = super().corrections(shapes, features, like), features.wide_cells
+        if wide is None or features.absent is None:
+            return total
+        integrate = functools.partial(
+            wide_cells.integrate_wide_cells, shapes, features.absent, wide, like
+        )
+        return total + zero_unless((wide.codes >= 0).any(), integrate, like)
 
     def describe_constants(self, params: Array, cells: Cells) -> Array:
         """Give a constant column the shape that puts its mean on its value."""

@@ -27,6 +27,9 @@ class Encoder(Static, abc.ABC):
     padding: ClassVar[PyTree] = 0.5
     """Stands in for the values of rows without weight. The family must be able to score it."""
 
+    needs_levels: ClassVar[bool] = False
+    """Whether rows without `levels` need the `cell_correction` of the family's costs."""
+
     # Validation
 
     def arrange(self, x: Any) -> Any:
@@ -71,6 +74,14 @@ class Encoder(Static, abc.ABC):
 
     def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
         """Return the `levels` of rows with ties, if the family can integrate over their cells."""
+        return None
+
+    def find_all_levels(self, x: AnyArray, cells: Cells) -> AnyArray | None:
+        """Return `levels` with which a row's answer does not depend on the other rows."""
+        return self.find_levels(x, None, cells)
+
+    def search_flags(self, encoding: Encoding) -> DataFlags | None:
+        """Return flags for a cheaper likelihood with nearly the same maxima, if there is one."""
         return None
 
     # Features

@@ -63,7 +63,7 @@ def summarise(
 
 def _is_binned(problem: Problem, n_rows: int) -> bool:
     unlabelled = problem.blocks.log_priors is None
-    linear = problem.encoding.flags.levels is None and problem.lies_on_a_line
+    linear = isinstance(problem.blocks.features, Array) and problem.lies_on_a_line
     return n_rows > SEARCH.min_binned_rows and unlabelled and linear
 
 

@@ -1,0 +1,67 @@
+"""The probability that correlated normal scores lie in a box, by sequential conditioning.
+
+Each score in turn has a normal distribution given the earlier ones. That gives the probability of
+its interval, and its mean and variance there update the other scores (Mendell and Elston, 1974).
+The result is exact for points, and for one interval after them. For scores in a fixed order it adds
+up to 1 over all the boxes of a grid, so its errors hardly move the maximum of the likelihood.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.families.copula.normal_scores import normal_tail
+from betajax.runtime.tracing import PyTree
+
+_OPEN = 40.0
+"""An interval without an end reaches so many standard deviations."""
+
+
+def log_box(correlation: Array, ends: Array, sides: Array, points: Array, sweeps: Array) -> Array:
+    """Return the log probability, (K, B), that the scores lie between `ends`, (2, K, d, B).
+
+    The masks are (d, B). `sides` is −1 for an interval without a lower end, 1 for one without an
+    upper end and 0 elsewhere. `points` count with their density over the standard normal one.
+    `sweeps`, (2, d, B), marks the scores to take first and those to take after them. Any others are
+    left out.
+    """
+    d, (_, k, _, n_rows) = len(points), ends.shape
+    eps = float(np.finfo(ends.dtype).eps)
+
+    def condition(state: tuple[Array, Array], column: PyTree) -> tuple[PyTree, Array]:
+        (means, covariances), (j, ends, side, point, use) = state, column
+        side, point, use = side[None], point[None], use[None]
+        spread = jnp.sqrt(jnp.where(use, jnp.maximum(covariances[j, j], eps), 1))
+        low, high = jnp.where(use[None], (ends - means[j][None]) / spread[None], 0)
+        log_mass, shift, shrinkage = _truncate(
+            jnp.where(side < 0, jnp.minimum(high, 0) - _OPEN, jnp.where(point, low - 1, low)),
+            jnp.where(side > 0, jnp.maximum(low, 0) + _OPEN, high),
+        )
+        log_mass = jnp.where(point, (ends[0] ** 2 - low**2) / 2 - jnp.log(spread), log_mass)
+        gains = jnp.where(use[None], covariances[j] / spread[None], 0)
+        means += gains * jnp.where(point, low, shift)[None]
+        covariances -= gains[:, None] * (gains * jnp.where(point, 1, shrinkage)[None])[None]
+        return (means, covariances), jnp.where(use, log_mass, 0)
+
+    order = np.tile(np.arange(d, dtype=np.int32), 2)
+    columns = (
+        order,
+        *(jnp.concatenate([part, part]) for part in (jnp.moveaxis(ends, 2, 0), sides, points)),
+        sweeps.reshape(2 * d, -1),
+    )
+    prior = jnp.broadcast_to(jnp.moveaxis(correlation, 0, -1)[..., None], (d, d, k, n_rows))
+    return jax.lax.scan(condition, (jnp.zeros_like(prior[0]), prior), columns)[1].sum(axis=0)
+
+
+def _truncate(low: Array, high: Array) -> tuple[Array, Array, Array]:
+    """Return an interval's standard normal log probability, its mean, and 1 less its variance."""
+    mirrored = low + high > 0
+    low, high = jnp.where(mirrored, -high, low), jnp.where(mirrored, -low, high)
+    (log_low, log_high), (low_ratio, high_ratio) = normal_tail(jnp.stack([low, high]))
+    fall = jnp.minimum(log_low - log_high, -8 * np.finfo(low.dtype).eps)
+    share = -jnp.expm1(fall)
+    at_low, at_high = low_ratio * jnp.exp(fall) / share, high_ratio / share
+    mean = jnp.clip(at_low - at_high, low, high)
+    shrinkage = jnp.clip(mean**2 + high * at_high - low * at_low, 0, 1)
+    return log_high + jnp.log(share), jnp.where(mirrored, -mean, mean), shrinkage

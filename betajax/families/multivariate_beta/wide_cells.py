@@ -1,0 +1,139 @@
+"""The exact probability of the cells that are too wide for an approximation.
+
+Those are the ones, the values near them, and all the values of a coarse column. Given G₀, the
+columns are independent, and a cell is an interval of Gᵢ. Given the row's other values, G₀ is a
+Gamma variable. So a row's wide cells need one integral, over nodes in log G₀ that all rows share.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.cells import Cells, Encoding
+from betajax.cells.geometry import COARSE_STEP, classify, edge_widths
+from betajax.cells.levels import NO_LEVEL
+from betajax.families.core.marked_rows import on_marked_rows
+from betajax.families.multivariate_beta.gamma_integral import OPEN, log_gamma_mass
+from betajax.runtime.arrays import dot
+from betajax.runtime.tracing import AnyArray, may_hold, namespace, to_host
+
+_HALF_STEPS = 32
+"""Levels lie a whole number of half steps below 1, so that they may be the midpoints of bins."""
+_NEAR_ONE = 16
+"""On a fine grid with ones, the levels within so many half steps of 1 are wide."""
+_TOLERANCE = 0.05
+"""A value within this share of a step from a level has that level's cell."""
+_TAIL_NODES, _TAIL_GROWTH = 14, 0.6
+"""Below the even nodes, a few more spread out exponentially over the long tail of log G₀."""
+
+
+class WideCells(NamedTuple):
+    """The wide cells of a block. Each column has C: the zero, the one and then its levels."""
+
+    codes: Array  # (d, B): each value's cell, or −1 if it is not wide.
+    rates: Array  # (B,): 1 + Σ x/(1 − x) over the other values, which is the rate of G₀ given them.
+    ends: Array  # (2, d, C): the logits of the cells' ends.
+    log_widths: Array  # (d, C)
+    places: Array  # (Q,): the nodes, from 0 to 1 over the bulk of log G₀.
+    log_spacings: Array  # (Q,)
+
+
+def _even_steps(cells: Cells) -> AnyArray:
+    """Return the steps, (d, 1), as fractions 1/n where they nearly are: 0.17 is a sixth."""
+    xp, step = namespace(cells), cells.step[:, None]
+    even = 1 / xp.maximum(xp.round(1 / xp.where(step > 0, step, 1)), 1)
+    return xp.where(abs(even - step) < _TOLERANCE * step, even, step)
+
+
+def find_wide_levels(x: AnyArray, cells: Cells) -> AnyArray | None:
+    """Return the inner values whose cells are wide, (d, L), or None if there are none."""
+    xp, step = namespace(cells), _even_steps(cells)
+    counts = np.arange(1, _HALF_STEPS + 1, dtype=step.dtype)[None]
+    levels = 1 - counts * step / 2
+    near_ones = (counts <= _NEAR_ONE) & (cells.reach[:, 1] > 0).any() & (step > 0)
+    wide = (near_ones | (step > COARSE_STEP)) & (levels > 0.49 * step) & cells.varies[:, None]
+    if namespace(x, cells) is np:
+        # The table costs time, so it leaves out the levels that no row has.
+        wide, (x, step) = np.array(wide), to_host((x, step))
+        for j in np.flatnonzero(wide.any(axis=1)):
+            halves = np.rint(2 * (1 - x[:, j]) / step[j])
+            wide[j] &= np.isin(counts[0], halves[halves <= _HALF_STEPS])
+    if not may_hold(wide):
+        return None
+    size = 4 * math.ceil(wide.sum(axis=1).max() / 4) if xp is np else _HALF_STEPS
+    return xp.sort(xp.where(wide, levels, NO_LEVEL), axis=1)[:, :size]
+
+
+def code_wide_cells(columns: Array, encoding: Encoding) -> Array:
+    """Return the wide cell of each value, (d, B), or −1."""
+    cells, levels = encoding.cells, encoding.flags.levels
+    _, edges, inside = classify(columns, encoding)
+    zero, one = jnp.unstack(edges, axis=1)
+    codes = jnp.where(one, np.int32(1), np.int32(-1))
+    if levels is not None:
+        reach = _TOLERANCE * cells.step[:, None, None]
+        matches = jnp.abs(columns[:, None] - levels[..., None]) < reach
+        found = 2 + jax.lax.argmax(matches, 1, jnp.int32)
+        codes = jnp.where(inside & matches.any(axis=1), found, codes)
+    # A narrow cell at zero needs no integral, but joins one that its row has anyway.
+    integrated = ((codes >= 0) | (zero & (cells.width[:, :1] > COARSE_STEP / 2))).any(axis=0)
+    return jnp.where(zero & integrated[None], 0, codes)
+
+
+def describe_wide_cells(codes: Array, rates: Array, encoding: Encoding) -> WideCells:
+    """Add the cells' ends, and nodes that are as close as the columns together need."""
+    cells, flags = encoding
+    widths = edge_widths(cells)
+    cuts = jnp.log(widths) - jnp.log1p(-widths)
+    outer = jnp.full_like(cuts[:, 0], OPEN)
+    ends = jnp.stack([jnp.stack([-outer, -cuts[:, 1]], 1), jnp.stack([cuts[:, 0], outer], 1)])
+    if flags.levels is not None:
+        step = jnp.where(flags.levels < 1, _even_steps(cells), 0.5)
+        sides = np.array([-1, 1], step.dtype)[:, None, None]
+        x = jnp.where(flags.levels < 1, flags.levels, 0.5)[None] + sides * step[None] / 2
+        inner = jnp.minimum(x, 1 - x) > 0.01 * step[None]
+        logits = jnp.where(inner, jax.scipy.special.logit(jnp.where(inner, x, 0.5)), sides * OPEN)
+        ends, widths = jnp.concatenate([ends, logits], axis=2), jnp.hstack([widths, step])
+
+    n_even = math.ceil(29 * max(len(codes), 3) ** 0.5) * (2 if flags.exact else 1)
+    counts = np.arange(-_TAIL_NODES, n_even)
+    tail = np.exp(-_TAIL_GROWTH * counts)
+    nodes = (counts - tail) / (n_even - 1), np.log1p(_TAIL_GROWTH * tail)
+    return WideCells(codes, rates, ends, jnp.log(widths), *(v.astype(rates.dtype) for v in nodes))
+
+
+def integrate_wide_cells(shapes: Array, absent: Array, wide: WideCells, like: Array) -> Array:
+    """Return the log of the mean density over each row's wide cells, given its other values."""
+    own = jnp.where(shapes[:, :-1] > 0, shapes[:, :-1], 1)
+    logs = _place_nodes(shapes, wide.ends[0, :, 1], wide.places)
+    ends = wide.ends[..., None, None] + logs[None, None, None]
+    table = log_gamma_mass(*jnp.broadcast_arrays(own.T[:, None, :, None], *ends))
+    table = (table - wide.log_widths[..., None, None]).reshape(wide.log_widths.size, -1)
+
+    def integrate(rows: tuple[Array, Array, Array]) -> Array:
+        codes, rates, present = rows
+        cells = jax.nn.one_hot(codes.T, wide.log_widths.shape[1], dtype=table.dtype)
+        terms = dot(cells.reshape(len(rates), -1), table).reshape(-1, *logs.shape)
+        # The distribution of G₀ is normalised over the nodes, so no error can add probability.
+        given = dot(present.T, shapes.T)[..., None] * logs[None] + wide.log_spacings[None, None]
+        given -= rates[:, None, None] * jnp.exp(logs)[None]
+        return (jax.nn.logsumexp(given + terms, axis=2) - jax.nn.logsumexp(given, axis=2)).T
+
+    rows = wide.codes, wide.rates, (~absent).astype(table.dtype)
+    return on_marked_rows(integrate, (wide.codes >= 0).any(axis=0), rows, like)
+
+
+def _place_nodes(shapes: Array, highest_logits: Array, places: Array) -> Array:
+    """Return nodes, (K, Q), over the values of log G₀ that are not rare and not all ones."""
+    own, shared = shapes[:, :-1], shapes[:, -1]
+    depth = 16 / shared
+    lowest = jnp.log(shared) - (depth + jnp.sqrt(depth * (depth + 8))) / 2
+    highest = jnp.log(shared) + jnp.log1p(depth + jnp.sqrt(2 * depth))
+    saturated = jnp.log1p(own) - 3 * jax.lax.rsqrt(own + 1) - highest_logits[None]
+    saturated = jnp.where(own > 0, saturated, OPEN).min(axis=1)
+    lowest = jnp.minimum(jnp.maximum(lowest, saturated), jnp.log(shared))
+    return lowest[:, None] + (highest - lowest)[:, None] * places[None]
