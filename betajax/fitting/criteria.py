@@ -60,7 +60,7 @@ def criteria(
 ) -> Criteria:
     """Score a mixture by message length, BIC, AIC, ICL and Laplace's approximation.
 
-    For a rounded `Beta` column the likelihood uses each cell's probability, divided by its width.
+    For a rounded column the likelihood uses each cell's probability, divided by its width.
     Only parameters that the data can determine are counted: not those of fixed or absent
     components or of constant columns, nor a concentration that single trials cannot show.
 

@@ -100,7 +100,7 @@ def _e_step_work(problem: Problem) -> float:
     """Count the multiplications in a pass, with 10 for an exponential."""
     n_features = sum(leaf.size for leaf in jax.tree.leaves(problem.blocks))
     per_component = n_features + 10 * problem.blocks.weights.size
-    return problem.family.hints.cost * per_component * len(problem.active)
+    return problem.family.pass_cost(problem.encoding.flags) * per_component * len(problem.active)
 
 
 def _spans(problem: Problem) -> list[np.ndarray]:

@@ -79,8 +79,8 @@ def select(
     A degenerate fit, whose likelihood means nothing, is chosen only if all of them are. The sweep
     is compiled once, for the largest candidate. It does not work under `jit` or `vmap`.
 
-    On more than 4,096 rows, or a few hundred with a copula or counts, once a candidate has lost to
-    a smaller one, those larger still get a short search and a tolerance of 0.3 nats. One that wins
+    On more than 4,096 rows, or a few hundred costly ones, once a candidate has lost to a smaller
+    one, those larger still get a short search and a tolerance of 0.3 nats. One that wins
     even so is fitted again in full.
 
     Parameters
@@ -164,7 +164,7 @@ def _sweep(
         return _Candidate((value if usable else np.inf, size), trim(result, size), scores, value)
 
     tried: list[_Candidate] = []
-    best, work = 0, inputs.batch.x.shape[0] * inputs.family.hints.cost
+    best, work = 0, inputs.batch.x.shape[0] * inputs.family.pass_cost(inputs.encoding.flags)
     for size, n_slots in zip(sizes, slots, strict=True):
         beaten = any(sizes[best] < other < size for other in sizes[: len(tried)])
         rough = beaten and work > SINGLE_BLOCK

@@ -71,7 +71,7 @@ def responsibilities(
 ) -> Array:
     """Return the posterior probability of each component for each row.
 
-    In a rounded `Beta` column in which some component is only a few steps wide, a value counts with
+    In a rounded column in which some component is only a few steps wide, a value counts with
     the probability of its cell, as in the fit.
 
     Parameters
@@ -102,7 +102,7 @@ def log_likelihood(
 ) -> Array:
     """Return the weighted sum of `log_prob`.
 
-    In a rounded `Beta` column in which some component is only a few steps wide, a value counts with
+    In a rounded column in which some component is only a few steps wide, a value counts with
     the mean density over its cell instead, since the density at one point says little there.
 
     Parameters

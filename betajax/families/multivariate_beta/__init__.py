@@ -170,6 +170,10 @@ class MultivariateBeta(JointFamily):
         """Return each part against the rest, for the zeros in narrow cells."""
         return against_the_rest(shapes[:, 0])[:, :-1], edge_widths(cells)[:, 0]
 
+    def pass_cost(self, flags: DataFlags) -> float:
+        """Allow for the nodes of the integral over wide cells."""
+        return 30 if flags.wide else 1
+
     def log_pooling(self, absent: Array, present: Array) -> Array:
         """Leave the absent parts out of the sum of the shapes."""
         return lgamma(present) - lgamma(absent + present)

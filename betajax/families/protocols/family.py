@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from betajax.cells import Cells, Encoding
+from betajax.data.batch import DataFlags
 from betajax.families.protocols.costs import Costs, Prior
 from betajax.families.protocols.encoder import Encoder
 from betajax.families.protocols.moments import Moments
@@ -52,6 +53,10 @@ class Family(Static, Parametrisation, Moments):
         """Raise `ValueError` if a fit cannot work with the family's settings or with this prior."""
         if shape_prior is not None and self.weak_shape_prior is None:
             raise ValueError(f"{self} has no shapes for shape_prior to act on.")
+
+    def pass_cost(self, flags: DataFlags) -> float:
+        """Return the `cost` of the `hints` for rows with these flags, if they add to it."""
+        return self.hints.cost
 
     # The E-step
 
