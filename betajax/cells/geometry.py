@@ -73,13 +73,15 @@ def mean_log_shift(ratio: Array) -> Array:
     return -total * ratio**2
 
 
-def averaging_gap(change: Array) -> Array:
-    """Return the log of a cell's mean density less its mean log-density, to second order.
+def averaging_gap(changes: Array) -> Array:
+    """Return the log of each cell's mean density less its mean log-density, (K, B).
 
-    The log-density has this `change` over one standard deviation of a value in the cell. The result
-    stays below 2, or a component would gain by becoming narrower than the cell.
+    The log-density has these `changes`, (K, d, B), over one standard deviation of each value in
+    its cell. The result is right to second order. It stays below 2 for the whole row, or a
+    component would gain by becoming narrower than a cell in some direction.
     """
-    return 2 * change**2 / (4 + change**2)
+    variance = (changes**2).sum(axis=1)
+    return 2 * variance / (4 + variance)
 
 
 def has_coarse_column(cells: Cells) -> bool:

@@ -77,7 +77,8 @@ class DirichletEncoder(JointEncoder):
         if encoding.flags.is_linear:
             return linear, offsets
         shares, _, inside, pooled = _read(x.T, encoding)
-        slopes = _slopes(shares, inside & ~pooled, encoding.cells) if encoding.flags.ties else None
+        halves = _half_widths(shares, inside & ~pooled, encoding.cells)
+        slopes = _slopes(shares, inside, halves) if encoding.flags.ties else None
         missing = pooled if encoding.flags.missing else None
         return JointFeatures(linear, linear, missing, missing, slopes), offsets
 
@@ -90,7 +91,10 @@ class DirichletEncoder(JointEncoder):
         logs = jnp.log(jnp.maximum(x, jnp.finfo(x.dtype).tiny))
         logs -= jnp.log(jnp.maximum(total, jnp.finfo(x.dtype).tiny))
         if encoding.flags.ties:
-            logs += mean_log_shift(half_widths(x, encoding.cells.step) / x)
+            halves = _half_widths(x, inside & ~pooled, encoding.cells)
+            # Beyond two shares, the rounding errors also move the sum that divides them.
+            by_sum = (halves**2).sum(axis=0, keepdims=True) / 6 if len(x) > 2 else 0
+            logs += mean_log_shift(halves / x) + by_sum
         parts = jnp.where(inside, logs, 0)
         observed = jnp.where(inside | zero, once, 0)
         return Logs(parts[None], -(once * parts).sum(axis=0), zero, observed)
@@ -130,16 +134,18 @@ def _read(columns: Array, encoding: Encoding) -> tuple[Array, Array, Array, Arra
     return jnp.where(inside, columns, 1), zero, inside, pooled
 
 
-def _slopes(x: Array, inside: Array, cells: Cells) -> Slopes:
-    """Return the slopes within the simplex, where the errors of a row's shares add up to zero."""
-    variances = jnp.where(inside, half_widths(x, cells.step) ** 2 / 3, 0)
-    rounded = variances > 0
-    n = rounded.sum(axis=0, dtype=x.dtype, keepdims=True)
-    spreads = jnp.sqrt(jnp.where(rounded, variances * n / jnp.maximum(n - 1, 1), 1))
-    spreads, inverses = jnp.where(rounded, spreads, 0), 1 / jnp.where(rounded, x, 1)
-    total = jnp.where(n > 0, variances.sum(axis=0, keepdims=True), 1)
-    own, mix = spreads * inverses, variances / total * inverses
-    return Slopes(own, spreads, mix, own - spreads * mix.sum(axis=0, keepdims=True))
+def _slopes(x: Array, inside: Array, halves: Array) -> Slopes:
+    """Return the slopes for shares that were each rounded, and then divided by their sum."""
+    mix = inside.astype(x.dtype)
+    if len(x) == 2:
+        # Two shares have one rounding error between them, which the first one stands for.
+        mix = mix * np.array([[0], [1]], x.dtype) / x
+    spreads = halves / 3**0.5
+    return Slopes(spreads / x, spreads, mix, spreads * (1 / x - mix.sum(axis=0, keepdims=True)))
+
+
+def _half_widths(x: Array, rounded: Array, cells: Cells) -> Array:
+    return jnp.where(rounded, half_widths(x, cells.step), 0)
 
 
 class Dirichlet(JointFamily):

@@ -104,7 +104,7 @@ def _near_centres(tables: CopulaTables, features: CopulaFeatures) -> Array:
                 changes = [_margin_changes(tables.shapes, features.spreads), deviations]
     if changes:
         by_copula = gaussian.couple(tables.dependence.coupling, scores) * changes[1]
-        margins += averaging_gap(changes[0] - by_copula).sum(axis=1)
+        margins += averaging_gap(changes[0] - by_copula)
     if tables.edges is None or features.sides is None:
         return margins + gaussian.log_copula(tables.dependence, scores)
     sides = features.sides

@@ -163,4 +163,4 @@ class JointFamily(ContinuousFamily):
 def _gaps(shapes: Array, slopes: Slopes) -> Array:
     """Return the log of each cell's mean density, less its mean log-density, (K, B)."""
     shared = dot(shapes, slopes.mix)[:, None] * slopes.common[None] + slopes.constant[None]
-    return averaging_gap(shapes[..., None] * slopes.own[None] - shared).sum(axis=1)
+    return averaging_gap(shapes[..., None] * slopes.own[None] - shared)

@@ -18,7 +18,7 @@ OPEN = 1e5
 """Stands for an infinite end of an interval."""
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(20)
-_FALL = 18.0
+_FALL = 20.0
 _FLAT = -8.0
 """Below this logarithm, the density is so nearly a power that its integral is known."""
 _FAR = 15.0

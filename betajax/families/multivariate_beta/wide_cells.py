@@ -27,7 +27,7 @@ _NEAR_ONE = 16
 """On a fine grid with ones, the levels within so many half steps of 1 are wide."""
 _TOLERANCE = 0.05
 """A value within this share of a step from a level has that level's cell."""
-_TAIL_NODES, _TAIL_GROWTH = 14, 0.6
+_TAIL_NODES, _TAIL_GROWTH = 16, 0.5
 """Below the even nodes, a few more spread out exponentially over the long tail of log G₀."""
 
 
