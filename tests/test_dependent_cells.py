@@ -203,3 +203,29 @@ def test_clusters_are_found_with_a_fifth_of_the_values_missing(estimator):
     model = estimator(2, random_state=0).fit(with_holes(x))
     assert_allclose(model.shapes_, truth, rtol=0.1)
     assert (model.predict(with_holes(x)) == labels).mean() > 0.93
+
+
+def test_a_zero_beside_a_missing_value_has_the_probability_of_its_margin():
+    mixture = on_grid(bj.Mixture(bj.MultivariateBeta(), [1.0], [[0.7, 200, 3]]), 0.01)
+    expected = stats.beta.logcdf(0.005, 0.7, 3) - np.log(0.005)
+    assert bj.log_prob(mixture, [[0, np.nan]])[0] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_part_that_the_others_imply_has_the_cells_of_its_values():
+    x = np.random.default_rng(0).dirichlet([3, 4, 0.5], 500).round(2)
+    x[:, 2] = (1 - x[:, :2].sum(axis=1)).round(2).clip(0)
+    hidden = np.c_[x[:, :2], np.full(len(x), np.nan)]
+    cells, expected = (bj.find_cells(each, family=bj.Dirichlet()) for each in (hidden, x))
+    assert cells.varies.all()
+    assert_allclose(cells.reach[2, 0], expected.reach[2, 0])
+
+    mixture = bj.Mixture(bj.Dirichlet(), [1.0], [[2, 3, 0.5]])
+    least = 12 * np.finfo(float).eps
+    mean_density = stats.beta.logcdf(least, 0.5, 5) - np.log(least) + stats.beta.logpdf(0.5, 2, 3)
+    assert bj.log_prob(mixture, [[0.5, 0.5, np.nan]])[0] == pytest.approx(mean_density)
+
+
+def test_the_classifier_refuses_a_column_that_a_class_cannot_borrow():
+    x = np.c_[np.linspace(0.1, 0.9, 6), [np.nan] * 3 + [0.2, 0.4, 0.5]]
+    with pytest.raises(ValueError, match="Class 0 has no values in column 1"):
+        bj.MixtureClassifier(bj.MultivariateBetaMixture()).fit(x, [0, 0, 0, 1, 1, 1])

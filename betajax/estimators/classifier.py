@@ -150,6 +150,7 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         self.estimators_ = []
         for label, rows in zip(self.classes_.tolist(), members, strict=True):
             estimator = clone(template)
+            _refuse_empty_columns(estimator, table[rows], varies, label)
             if label in sizes:
                 estimator.set_params(n_components=sizes[label])
             no_prior = isinstance(estimator, MixtureEstimator) and estimator.shape_prior is None
@@ -257,6 +258,21 @@ def _has_missing_values(estimator: Any, table: Any) -> bool:
         return False
     rows = estimator._rows(table)
     return estimator.family.encoder.find_flags(rows, new_cells(rows, None)).missing
+
+
+def _refuse_empty_columns(estimator: Any, table: Any, varies: np.ndarray, label: Any) -> None:
+    """Raise `ValueError` if a class has no value in a column, and cannot borrow its parameters."""
+    if (
+        not isinstance(estimator, MixtureEstimator)
+        or estimator.family.pools_columns
+        or issparse(table)
+    ):
+        return
+    if len(empty := np.flatnonzero(varies & np.isnan(table).all(axis=0))):
+        raise ValueError(
+            f"Class {label!r} has no values in column {empty[0]}, which {estimator.family} cannot "
+            "take from the other classes. Drop the column, or use CopulaBetaMixture."
+        )
 
 
 def _pool_scarce_columns(estimators: list[Any]) -> None:

@@ -66,6 +66,14 @@ class DirichletEncoder(JointEncoder):
         absent = cells.constant[:, :1] <= MIN_SHAPE
         return cells._replace(constant=namespace(cells).where(absent, cells.constant, 0))
 
+    def fill_implied(self, x: AnyArray, cells: Cells) -> AnyArray | None:
+        """Share out evenly what is left for the missing parts."""
+        if not may_hold(missing := x != x):
+            return None
+        xp = namespace(x, cells)
+        counts = xp.maximum(missing.sum(axis=1, dtype=x.dtype, keepdims=True), 1)
+        return xp.where(missing, _remainders(x.T, cells).T / counts, x)
+
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
         """Expect zeros beside missing values, for which the other parts may leave nothing."""
         flags = super().find_flags(x, cells)
@@ -96,6 +104,12 @@ class DirichletEncoder(JointEncoder):
             by_sum = (halves**2).sum(axis=0, keepdims=True) / 6 if len(x) > 2 else 0
             logs += mean_log_shift(halves / x) + by_sum
         parts = jnp.where(inside, logs, 0)
+        if encoding.flags.missing:
+            # A zero that the other parts imply has a cell as wide as the error of their sum.
+            widening = jnp.log(_least_remainder(encoding.cells)) - jnp.log(
+                edge_widths(encoding.cells)[:, :1]
+            )
+            parts += jnp.where(zero & jnp.isnan(columns), jnp.maximum(widening, 0), 0)
         observed = jnp.where(inside | zero, once, 0)
         return Logs(parts[None], -(once * parts).sum(axis=0), zero, observed)
 
@@ -115,19 +129,28 @@ class DirichletEncoder(JointEncoder):
         return super().log_volume(cells, observed) - mean_log_span
 
 
+def _least_remainder(cells: Cells) -> AnyArray:
+    """Return how well the sum of a row's recorded parts is known."""
+    rounding = 4 * len(cells.step) * np.finfo(cells.step.dtype).eps
+    return namespace(cells).maximum(cells.step.max() / 2, rounding)
+
+
+def _remainders(columns: AnyArray, cells: Cells) -> AnyArray:
+    """Return what each row's recorded parts leave for its missing ones, (1, B)."""
+    xp = namespace(columns, cells)
+    rest = 1 - xp.nansum(columns, axis=0, keepdims=True)
+    return xp.where(rest > _least_remainder(cells), rest, 0)
+
+
 def _read(columns: Array, encoding: Encoding) -> tuple[Array, Array, Array, Array]:
     """Return the shares, and which are zero, are not, and stand for pooled parts, all (d, B)."""
     cells, flags = encoding
     used = jnp.broadcast_to(cells.varies[:, None], columns.shape)
     missing = pooled = jnp.zeros_like(used)
     if flags.missing:
-        missing = jnp.isnan(columns) & used
-        columns = jnp.where(jnp.isnan(columns), 0, columns)
-        rest = 1 - columns.sum(axis=0, keepdims=True)
-        # What is left is known only to the rounding error of the sum.
-        some = rest > jnp.maximum(cells.step.max() / 2, 4 * len(columns) * np.finfo(rest.dtype).eps)
-        columns = jnp.where(missing & some, rest, columns)
-        pooled = missing & some & (missing.sum(axis=0, keepdims=True) > 1)
+        missing, rest = jnp.isnan(columns) & used, _remainders(columns, cells)
+        columns = jnp.where(jnp.isnan(columns), rest, columns)
+        pooled = missing & (rest > 0) & (missing.sum(axis=0, keepdims=True) > 1)
     minor = columns < columns.max(axis=0, keepdims=True)
     zero = at_edges(columns, cells)[0] & minor & used & ~pooled & flags.edges
     inside = used & ~zero

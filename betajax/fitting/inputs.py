@@ -131,7 +131,15 @@ def as_resolution(resolution: Any, x: AnyArray) -> AnyArray | None:
 @jit_unless_on_host
 def _find_cells(encoder: Encoder, *arguments: AnyArray) -> Cells:
     traced = is_traced(arguments)
-    return encoder.find_cells(*(jax.lax.stop_gradient(arguments) if traced else arguments))
+    x, repeats, plain, steps = jax.lax.stop_gradient(arguments) if traced else arguments
+    cells = encoder.find_cells(x, repeats, plain, steps)
+    filled = encoder.fill_implied(x, cells)
+    # The steps stay, because implied values carry the rounding errors of a sum.
+    return (
+        cells
+        if filled is None
+        else encoder.find_cells(filled, repeats, plain, cells.step * cells.span)
+    )
 
 
 def _find_flags(encoder: Encoder, batch: Batch, cells: Cells, options: FitOptions) -> DataFlags:

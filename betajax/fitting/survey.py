@@ -53,7 +53,8 @@ class Survey(NamedTuple):
         """Return the cells: steps from the sample, and edges from the true extremes."""
         scaled = check_rows(encoder, self.rows, None, cells).x
         repeats = self.weights if self.frequencies else np.ones(len(scaled))
-        step = encoder.find_cells(scaled, repeats.astype(scaled.dtype), cells, resolution).step
+        found = encoder.find_cells(scaled, repeats.astype(scaled.dtype), cells, resolution)
+        scaled = scaled if (filled := encoder.fill_implied(scaled, found)) is None else filled
         # An extreme that is in the sample too must not look like a repeated one.
         inner = np.where(
             (scaled == self.extremes[0]) | (scaled == self.extremes[3]), np.nan, scaled
@@ -62,7 +63,7 @@ class Survey(NamedTuple):
         missed = (self.n_values > FEW_VALUES) & ((inner == inner).sum(axis=0) < FEW_VALUES)
         middle = np.where(missed, np.fmax(self.extremes[0], self.extremes[2]), np.nan)
         rows = np.concatenate([self.extremes, inner, [middle] * math.ceil(FEW_VALUES)])
-        return encoder.find_cells(rows, None, cells, step * cells.span)
+        return encoder.find_cells(rows, None, cells, found.step * cells.span)
 
 
 def survey(

@@ -21,7 +21,9 @@ from betajax.runtime.compiled import program
 def score_rows(mixture: Mixture, batch: Batch, flags: DataFlags, *, answer: str) -> Array:
     """Return "log_prob", (N,), "responsibilities", (N, K), or the likeliest "labels", (N,)."""
     encoder = mixture.family.encoder
-    scorer = RowScorer.of(mixture, dataclasses.replace(flags, exact=answer != "labels"))
+    # Labels need few digits, unless a component is about as narrow as a cell.
+    exact = answer != "labels" or flags.ties
+    scorer = RowScorer.of(mixture, dataclasses.replace(flags, exact=exact))
 
     def score(rows: Batch) -> Array:
         _, log_joint, offsets = scorer.score(rows)

@@ -118,8 +118,7 @@ def _over_boxes(tables: CopulaTables, boxes: Boxes, logs: Array) -> Array:
         scores = score_tables.interpolate(tables.table, places)[0]
     else:
         logits = jnp.hstack(jnp.unstack(boxes.ends))
-        values = jax.nn.sigmoid(logits), jax.nn.sigmoid(-logits)
-        scores = normal_scores.exact_scores(tables.shapes[:, :, None], *values)
+        scores = normal_scores.scores_at_logits(tables.shapes[:, :, None], logits)
     ends = jnp.stack(jnp.split(scores, 2, axis=2))
     points, used = (mask.astype(logs.dtype) for mask in (boxes.points, boxes.sweeps.any(axis=0)))
     margins = dot(tables.margins[0], logs * points.repeat(2, axis=0))

@@ -57,14 +57,23 @@ def _normal_quantile_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple
     return z, tangents[0] / normal_tail(z)[1]
 
 
-def exact_scores(shapes: Array, x: Array, y: Array) -> Array:
-    """Return the scores of x = 1 − y under `shapes`, (..., 2), which broadcast with them."""
+def exact_scores(shapes: Array, x: Array, y: Array, *depth: Array) -> Array:
+    """Return the scores of x = 1 − y under `shapes`, (..., 2), which broadcast with them.
 
-    def score(a: Array, b: Array, x: Array, y: Array) -> Array:
+    An optional `depth` is that of `log_tail`.
+    """
+
+    def score(a: Array, b: Array, x: Array, y: Array, *depth: Array) -> Array:
         *point, flip = orient(a, b, x, y)
-        return jnp.where(flip, -1, 1) * _normal_quantile(log_tail(*point, False, True))
+        return jnp.where(flip, -1, 1) * _normal_quantile(log_tail(*point, False, True, *depth))
 
-    return blockwise(score, *jnp.broadcast_arrays(shapes[..., 0], shapes[..., 1], x, y))
+    return blockwise(score, *jnp.broadcast_arrays(shapes[..., 0], shapes[..., 1], x, y, *depth))
+
+
+def scores_at_logits(shapes: Array, logits: Array) -> Array:
+    """Return `exact_scores` at `logits`, where the derivative in a tiny x would overflow."""
+    kept = jnp.maximum(logits, 0.6 * math.log(np.finfo(logits.dtype).tiny))
+    return exact_scores(shapes, jax.nn.sigmoid(kept), jax.nn.sigmoid(-kept), logits - kept)
 
 
 def values_at(shapes: Array, scores: Array) -> Array:

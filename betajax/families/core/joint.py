@@ -94,6 +94,7 @@ class JointFamily(ContinuousFamily):
     """A family of one group, with the probability of a rounded cell to second order."""
 
     encoder: ClassVar[JointEncoder]
+    pools_columns = False
 
     @abc.abstractmethod
     def log_pooling(self, absent: Array, present: Array) -> Array:

@@ -58,12 +58,13 @@ class MultivariateBetaEncoder(JointEncoder):
     layout = SharedPart()
 
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
-        """Also look for ones and coarse columns."""
+        """Also look for ones, coarse columns, and zeros beside missing values."""
         flags = super().find_flags(x, cells)
         ones = may_hold(cells.reach[:, 1] > 0) or (
             flags.edges and possibly(lambda x, cells: at_edges(x.T, cells)[1], x, cells)
         )
-        return dataclasses.replace(flags, wide=ones or has_coarse_column(cells))
+        wide = ones or has_coarse_column(cells) or (flags.edges and flags.missing)
+        return dataclasses.replace(flags, wide=wide)
 
     def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
         """Find the inner values whose cells are wide."""

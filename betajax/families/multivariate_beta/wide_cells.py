@@ -71,7 +71,7 @@ def find_wide_levels(x: AnyArray, cells: Cells) -> AnyArray | None:
 def code_wide_cells(columns: Array, encoding: Encoding) -> Array:
     """Return the wide cell of each value, (d, B), or −1."""
     cells, levels = encoding.cells, encoding.flags.levels
-    _, edges, inside = classify(columns, encoding)
+    observed, edges, inside = classify(columns, encoding)
     zero, one = jnp.unstack(edges, axis=1)
     codes = jnp.where(one, np.int32(1), np.int32(-1))
     if levels is not None:
@@ -79,8 +79,9 @@ def code_wide_cells(columns: Array, encoding: Encoding) -> Array:
         matches = jnp.abs(columns[:, None] - levels[..., None]) < reach
         found = 2 + jax.lax.argmax(matches, 1, jnp.int32)
         codes = jnp.where(inside & matches.any(axis=1), found, codes)
-    # A narrow cell at zero needs no integral, but joins one that its row has anyway.
-    integrated = ((codes >= 0) | (zero & (cells.width[:, :1] > COARSE_STEP / 2))).any(axis=0)
+    # A narrow cell at zero has a cheaper term, which holds only beside all the other columns.
+    absent = (codes >= 0) | (cells.varies[:, None] & ~observed)
+    integrated = (absent | (zero & (cells.width[:, :1] > COARSE_STEP / 2))).any(axis=0)
     return jnp.where(zero & integrated[None], 0, codes)
 
 
@@ -92,9 +93,10 @@ def describe_wide_cells(codes: Array, rates: Array, encoding: Encoding) -> WideC
     outer = jnp.full_like(cuts[:, 0], OPEN)
     ends = jnp.stack([jnp.stack([-outer, -cuts[:, 1]], 1), jnp.stack([cuts[:, 0], outer], 1)])
     if flags.levels is not None:
-        step = jnp.where(flags.levels < 1, _even_steps(cells), 0.5)
+        in_use = (flags.levels < 1) & (cells.step[:, None] > 0)
+        step = jnp.where(in_use, _even_steps(cells), 0.5)
         sides = np.array([-1, 1], step.dtype)[:, None, None]
-        x = jnp.where(flags.levels < 1, flags.levels, 0.5)[None] + sides * step[None] / 2
+        x = jnp.where(in_use, flags.levels, 0.5)[None] + sides * step[None] / 2
         inner = jnp.minimum(x, 1 - x) > 0.01 * step[None]
         logits = jnp.where(inner, jax.scipy.special.logit(jnp.where(inner, x, 0.5)), sides * OPEN)
         ends, widths = jnp.concatenate([ends, logits], axis=2), jnp.hstack([widths, step])

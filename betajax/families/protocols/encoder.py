@@ -68,6 +68,10 @@ class Encoder(Static, abc.ABC):
         """Return `cells`, completed from training rows that were each seen `repeats` times."""
         return cells
 
+    def fill_implied(self, x: AnyArray, cells: Cells) -> AnyArray | None:
+        """Return `x` with any missing values that their rows imply, for finding the edge cells."""
+        return None
+
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
         """Return what `x` may hold."""
         return DataFlags()

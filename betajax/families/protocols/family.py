@@ -43,6 +43,8 @@ class Family(Static, Parametrisation, Moments):
     step_rule: ClassVar[ExactStep] = ExactStep()
     weak_shape_prior: ClassVar[tuple[float, float] | None] = None
     """A `shape_prior` for when maximum likelihood will not do. None if the family has no shapes."""
+    pools_columns: ClassVar[bool] = True
+    """Whether `pool` can supply the parameters of a column in which a component has no values."""
 
     @property
     @abc.abstractmethod
