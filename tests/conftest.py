@@ -27,6 +27,11 @@ def pytest_configure(config):
         os.environ[store.VARIABLE] = folder.name
 
 
+def pytest_itemcollected(item):
+    if "data_dir" in item.fixturenames:
+        item.add_marker("real_data")
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     if "BETAJAX_DATA" not in os.environ:

@@ -73,7 +73,7 @@ def _em_step(inputs: ModelInputs) -> tuple[Mixture, StepInfo]:
         reached = expect_rows(moved, batch, flags).log_likelihood + log_prior(moved, constraints)
         return reached >= stats.log_likelihood + log_prior(mixture, constraints)
 
-    params = family.step_rule.safeguard(family, mixture.params, updated.params, improves)
+    params = family.step_rule_for(flags).safeguard(family, mixture.params, updated.params, improves)
     info = StepInfo(unit * stats.log_likelihood, unit * stats.counts)
     return assemble(family, updated.weights, params, mixture.cells), info
 

@@ -264,7 +264,7 @@ def _refuse_empty_columns(estimator: Any, table: Any, varies: np.ndarray, label:
     """Raise `ValueError` if a class has no value in a column, and cannot borrow its parameters."""
     if (
         not isinstance(estimator, MixtureEstimator)
-        or estimator.family.pools_columns
+        or estimator.family.pools_columns()
         or issparse(table)
     ):
         return

@@ -92,8 +92,6 @@ class AveragedBeta(ContinuousFamily):
 class BetaEncoder(AveragedBetaEncoder):
     """Also notes the level of each rounded value."""
 
-    needs_levels = True
-
     def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
         """Find the distinct values of each rounded column."""
         return find_levels(x, weights, cells)
@@ -101,6 +99,10 @@ class BetaEncoder(AveragedBetaEncoder):
     def find_all_levels(self, x: AnyArray, cells: Cells) -> AnyArray | None:
         """Find the levels only if they leave no value out."""
         return find_all_levels(x, cells)
+
+    def lacks_levels(self, flags: DataFlags) -> bool:
+        """Tell whether rounded values have no table."""
+        return flags.ties and flags.levels is None
 
     def search_flags(self, encoding: Encoding) -> DataFlags | None:
         """Leave out the levels of fine columns, whose table costs much and moves maxima little."""

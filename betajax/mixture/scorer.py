@@ -81,7 +81,7 @@ class RowScorer(NamedTuple):
     @classmethod
     def of(cls, mixture: Mixture, flags: DataFlags) -> RowScorer:
         """Do the work that depends on the parameters alone."""
-        from_centres = flags.ties and flags.levels is None and mixture.family.encoder.needs_levels
+        from_centres = mixture.family.encoder.lacks_levels(flags)
         encoding = encoding_of(mixture, flags.untied if from_centres else flags)
         costs = mixture.family.costs(mixture.params, encoding)
         return cls(Scorer.of(mixture, encoding), costs, from_centres)

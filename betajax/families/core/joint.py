@@ -14,11 +14,12 @@ from jax import Array
 from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import averaging_gap
 from betajax.cells.levels import has_narrow_component
+from betajax.data.batch import DataFlags
 from betajax.families.core.continuous import ContinuousFamily, Natural
 from betajax.families.core.continuous_encoder import ContinuousEncoder
 from betajax.families.core.costs import ContinuousCosts
 from betajax.families.core.marked_rows import zero_unless
-from betajax.families.protocols import Costs
+from betajax.families.protocols import Costs, ExactStep, GradientStep
 from betajax.runtime.arrays import dot, normalise
 from betajax.runtime.tracing import AnyArray, PyTree
 from betajax.special.gamma import lgamma
@@ -94,7 +95,6 @@ class JointFamily(ContinuousFamily):
     """A family of one group, with the probability of a rounded cell to second order."""
 
     encoder: ClassVar[JointEncoder]
-    pools_columns = False
 
     @abc.abstractmethod
     def log_pooling(self, absent: Array, present: Array) -> Array:
@@ -151,6 +151,14 @@ class JointFamily(ContinuousFamily):
         """Match the moments of the completed rows."""
         completed = self.encoder.completed(features, weights, encoding)
         return super().start(completed, responsibilities, weights, encoding)
+
+    def step_rule_for(self, flags: DataFlags) -> ExactStep:
+        """Check the step where the statistics are the gradient of an approximation."""
+        return GradientStep() if flags.ties or flags.wide else self.step_rule
+
+    def pools_columns(self) -> bool:
+        """Deny it, since the shapes of a row's columns are fitted together."""
+        return False
 
     def unresolved_columns(self, params: AnyArray, cells: Cells) -> AnyArray:
         """Tell in which rounded columns some component is only a few steps wide."""

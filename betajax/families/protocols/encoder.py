@@ -27,9 +27,6 @@ class Encoder(Static, abc.ABC):
     padding: ClassVar[PyTree] = 0.5
     """Stands in for the values of rows without weight. The family must be able to score it."""
 
-    needs_levels: ClassVar[bool] = False
-    """Whether rows without `levels` need the `cell_correction` of the family's costs."""
-
     # Validation
 
     def arrange(self, x: Any) -> Any:
@@ -83,6 +80,10 @@ class Encoder(Static, abc.ABC):
     def find_all_levels(self, x: AnyArray, cells: Cells) -> AnyArray | None:
         """Return `levels` with which a row's answer does not depend on the other rows."""
         return self.find_levels(x, None, cells)
+
+    def lacks_levels(self, flags: DataFlags) -> bool:
+        """Tell whether rows with these flags need the `cell_correction` of the family's costs."""
+        return False
 
     def search_flags(self, encoding: Encoding) -> DataFlags | None:
         """Return flags for a cheaper likelihood with nearly the same maxima, if there is one."""

@@ -43,8 +43,6 @@ class Family(Static, Parametrisation, Moments):
     step_rule: ClassVar[ExactStep] = ExactStep()
     weak_shape_prior: ClassVar[tuple[float, float] | None] = None
     """A `shape_prior` for when maximum likelihood will not do. None if the family has no shapes."""
-    pools_columns: ClassVar[bool] = True
-    """Whether `pool` can supply the parameters of a column in which a component has no values."""
 
     @property
     @abc.abstractmethod
@@ -100,6 +98,10 @@ class Family(Static, Parametrisation, Moments):
     def maximise(self, params: PyTree, sums: PyTree, cells: Cells, prior: Prior) -> PyTree:
         """Return parameters that raise ⟨`sums`, `natural`⟩ plus the log prior."""
 
+    def step_rule_for(self, flags: DataFlags) -> ExactStep:
+        """Return the `step_rule` by which `em_step` treats rows with these flags."""
+        return self.step_rule
+
     def over_relax(self, params: PyTree, updated: PyTree, sums: PyTree, counts: Array) -> PyTree:
         """Lengthen an M-step that is known to fall short. Accelerated EM checks the result."""
         return updated
@@ -123,6 +125,10 @@ class Family(Static, Parametrisation, Moments):
     def pool(self, params: PyTree, sums: PyTree, cells: Cells, prior: Prior) -> PyTree:
         """Give parameters with too few values those that all the components show together."""
         return params
+
+    def pools_columns(self) -> bool:
+        """Tell whether `pool` supplies a column's parameters where a component has no values."""
+        return True
 
     def describe_constants(self, params: PyTree, cells: Cells) -> PyTree:
         """Give the columns that were left out parameters that reproduce their value."""
