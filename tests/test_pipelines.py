@@ -21,11 +21,16 @@ def test_each_member_of_a_batch_is_fitted_as_if_alone():
     weights = np.ones_like(x)
     x[1, 5], weights[2, 100:], x[2, 100:] = 1.5, 0, np.inf
     x[3], x[4], weights[5] = draw(ROUNDED, 128)[:, 0].round(1), 0.3, 0
-    batch = jax.jit(jax.vmap(lambda x, w: bj.fit(KEY, x, 2, sample_weight=w)))(x, weights)
+
+    def fit(x, weights):
+        # A traced search does not know the rounded member's levels, so it comes by another path.
+        return bj.fit(KEY, x, 2, sample_weight=weights, tol=1e-14)
+
+    batch = jax.jit(jax.vmap(fit))(x, weights)
     assert batch.status.tolist() == [0, bj.Status.INVALID_INPUT, 0, 0, bj.Status.DEGENERATE, 3]
     assert np.isnan(batch.mixture.params[1]).all()
     for member in (0, 2, 3):
-        alone = bj.fit(KEY, x[member], 2, sample_weight=weights[member])
+        alone = fit(x[member], weights[member])
         found = jax.tree.map(lambda leaf, member=member: leaf[member], batch)
         assert_recovers(found.mixture, alone.mixture, shapes=1e-6, weights=1e-7)
         chex.assert_trees_all_close(found.mixture.cells, alone.mixture.cells)

@@ -16,7 +16,7 @@ from jax import Array
 from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import COARSE_STEP, classify, edge_widths
 from betajax.cells.levels import NO_LEVEL
-from betajax.families.core.marked_rows import on_marked_rows
+from betajax.families.core.marked_rows import on_marked_rows, zero_unless
 from betajax.families.multivariate_beta.gamma_integral import OPEN, log_gamma_mass
 from betajax.runtime.arrays import dot
 from betajax.runtime.tracing import AnyArray, may_hold, namespace, to_host
@@ -112,13 +112,25 @@ def integrate_wide_cells(shapes: Array, absent: Array, wide: WideCells, like: Ar
     """Return the log of the mean density over each row's wide cells, given its other values."""
     own = jnp.where(shapes[:, :-1] > 0, shapes[:, :-1], 1)
     logs = _place_nodes(shapes, wide.ends[0, :, 1], wide.places)
-    ends = wide.ends[..., None, None] + logs[None, None, None]
-    table = log_gamma_mass(*jnp.broadcast_arrays(own.T[:, None, :, None], *ends))
-    table = (table - wide.log_widths[..., None, None]).reshape(wide.log_widths.size, -1)
+    blank = jnp.zeros((own.shape[1], *logs.shape), logs.dtype)
+
+    def tabulate(cell: tuple[Array, Array, Array]) -> Array:
+        code, ends, log_widths = cell
+
+        def log_mean_densities() -> Array:
+            moved = ends[..., None, None] + logs[None, None]
+            masses = log_gamma_mass(*jnp.broadcast_arrays(own.T[..., None], *moved))
+            return masses - log_widths[:, None, None]
+
+        return zero_unless((wide.codes == code).any(), log_mean_densities, blank)
+
+    n_cells = wide.log_widths.shape[1]
+    by_cell = np.arange(n_cells, dtype=np.int32), jnp.moveaxis(wide.ends, 2, 0), wide.log_widths.T
+    table = jax.lax.map(tabulate, by_cell).swapaxes(0, 1).reshape(-1, logs.size)
 
     def integrate(rows: tuple[Array, Array, Array]) -> Array:
         codes, rates, present = rows
-        cells = jax.nn.one_hot(codes.T, wide.log_widths.shape[1], dtype=table.dtype)
+        cells = jax.nn.one_hot(codes.T, n_cells, dtype=table.dtype)
         terms = dot(cells.reshape(len(rates), -1), table).reshape(-1, *logs.shape)
         # The distribution of G₀ is normalised over the nodes, so no error can add probability.
         given = dot(present.T, shapes.T)[..., None] * logs[None] + wide.log_spacings[None, None]
