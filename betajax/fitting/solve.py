@@ -110,7 +110,7 @@ def _search(key: Array, inputs: Inputs, problem: Problem, callback: Callback | N
     cells, flags = inputs.encoding
     inputs = inputs._replace(encoding=Encoding(cells, inputs.search_flags))
     found = search(key, inputs, encode(inputs), callback)
-    differs = np.True_ if flags.levels is None else (flags.levels < 1).any()
+    differs = np.True_ if flags.levels is None or flags.wide else (flags.levels < 1).any()
     return only_if(differs, lambda: transfer(found, np.ones((), inputs.unit.dtype)), found)
 
 

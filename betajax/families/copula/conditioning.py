@@ -1,7 +1,7 @@
 """The probability that correlated normal scores lie in a box, by sequential conditioning.
 
 Each score in turn has a normal distribution given the earlier ones. That gives the probability of
-its interval, and its mean and variance there update the other scores (Mendell and Elston, 1974).
+its interval, and its mean and variance there update the other scores.
 The result is exact for points, and for one interval after them. For scores in a fixed order it adds
 up to 1 over all the boxes of a grid, so its errors hardly move the maximum of the likelihood.
 """

@@ -30,6 +30,8 @@ from betajax.families.multivariate_beta.covariance import shared_gamma_covarianc
 from betajax.runtime.tracing import AnyArray, PyTree, may_hold, namespace, possibly
 from betajax.special.gamma import lgamma
 
+_FEW_COLUMNS = 4
+
 
 class SharedPart(Layout):
     """One group, with a part for each column and a last one that they share."""
@@ -69,6 +71,13 @@ class MultivariateBetaEncoder(JointEncoder):
     def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
         """Find the inner values whose cells are wide."""
         return wide_cells.find_wide_levels(x, cells)
+
+    def search_flags(self, encoding: Encoding) -> DataFlags | None:
+        """With many columns, search without the integral, which costs more and matters less."""
+        cells, flags = encoding
+        if not flags.wide or len(cells.step) <= _FEW_COLUMNS:
+            return None
+        return dataclasses.replace(flags, wide=False, levels=None)
 
     def row_order(self, x: np.ndarray, encoding: Encoding) -> np.ndarray | None:
         """Put the rows nearest to 1 last, so that few blocks have wide cells."""
@@ -124,9 +133,11 @@ def _odds(columns: Array, taken: Array, encoding: Encoding) -> tuple[Array, Arra
     """Return the values that are `taken`, their half widths and their odds, which are 0 at zero."""
     cells, flags = encoding
     zero, one = jnp.unstack(classify(columns, encoding)[1], axis=1)
-    x = jnp.where(taken & ~zero, jnp.where(one, 1 - edge_widths(cells)[:, 1:] / 2, columns), 0.5)
-    half = jnp.where(taken & ~zero & flags.ties, half_widths(x, cells.step), 0)
-    return x, half, jnp.where(taken & ~zero, x / (1 - x), 0)
+    # A one that is not integrated is spread evenly over its cell, like a rounded value.
+    half_edge = edge_widths(cells)[:, 1:] / 2
+    x = jnp.where(taken & ~zero, jnp.where(one, 1 - half_edge, columns), 0.5)
+    half = jnp.where(one, 1 - x, half_widths(x, cells.step) if flags.ties else 0)
+    return x, jnp.where(taken & ~zero, half, 0), jnp.where(taken & ~zero, x / (1 - x), 0)
 
 
 def _logs(columns: Array, taken: Array, encoding: Encoding) -> Logs:
@@ -134,7 +145,7 @@ def _logs(columns: Array, taken: Array, encoding: Encoding) -> Logs:
     x, half, odds = _odds(columns, taken, encoding)
     present, total = odds > 0, odds.sum(axis=0, keepdims=True)
     log_x, log_rest, log_total = jnp.log(x), jnp.log1p(-x), jnp.log1p(total)
-    if encoding.flags.ties:
+    if encoding.flags.ties or encoding.flags.edges:
         rest_shift = mean_log_shift(half / (1 - x))
         log_x, log_rest = log_x + mean_log_shift(half / x), log_rest + rest_shift
         # In one column at a time, 1 + Σy is a ratio of two linear functions.
