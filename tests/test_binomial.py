@@ -25,6 +25,7 @@ def test_log_probabilities():
     assert_allclose(bj.log_prob(TRUTH, X), scipy_log_probs(TRUTH.weights, TRUTH.params), 1e-12)
 
 
+@pytest.mark.slow
 def test_the_fit_and_its_errors_are_those_of_a_direct_maximisation():
     def loss(v):
         return -scipy_log_probs([v[0], 1 - v[0]], v[1:].reshape(2, 2)).sum()

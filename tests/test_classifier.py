@@ -73,6 +73,7 @@ def test_one_gaussian_a_class_is_quadratic_discriminant_analysis():
     np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_components_by_class():
     model = classifier(n_components={"well": 3}).fit(*draw(0))
     assert [mixture.n_components_ for mixture in model.estimators_] == [2, 3]

@@ -76,6 +76,7 @@ def test_large_totals_reach_the_optimum_and_keep_their_digits_in_float32():
     )
 
 
+@pytest.mark.slow
 def test_beta_binomial_estimator_on_a_frame():
     truth = bj.Mixture(PAIRS, [0.3, 0.7], [[[2, 20]], [[12, 6]]])
     x = draw_counts(truth, np.random.default_rng(1).integers(1, 80, (4000, 1)))

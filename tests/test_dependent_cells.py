@@ -71,6 +71,7 @@ def test_the_gamma_integral_holds_for_any_shape_and_interval():
     assert np.isfinite(jax.jit(log_gamma_mass)(*single)).all()
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(-0.5, 1.3), min_size=3, max_size=3))
 def test_multivariate_beta_gives_a_five_point_scale_its_probabilities(exponents):
     shapes = 10 ** np.array(exponents)

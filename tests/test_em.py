@@ -11,6 +11,7 @@ from tests.helpers import OLKIN_LIU, SIMPLEX, THREE, draw
 MIXTURES = [THREE, OLKIN_LIU, SIMPLEX]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("truth", MIXTURES)
 @given(seed=st.integers(0, 2**31), rounded=st.booleans())
 def test_em_step_never_lowers_the_likelihood(truth, seed, rounded):

@@ -85,6 +85,7 @@ def test_fractions_of_few_trials_are_pointed_to_the_count_model():
         )
 
 
+@pytest.mark.slow
 def test_auto_warm_start_and_progress(model, capsys):
     auto = bj.BetaMixture("auto", random_state=0, verbose=1).fit(X)
     assert (auto.n_components_, auto.selection_.candidates) == (3, (1, 2, 3, 4, 5, 6))

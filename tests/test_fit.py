@@ -144,6 +144,7 @@ def test_the_statistics_are_those_of_an_e_step_at_the_result():
     chex.assert_trees_all_close(result.statistics, bj.e_step(result.mixture, X), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_known_labels_fix_the_order():
     labels = np.full(1000, -1)
     shares = np.asarray(bj.responsibilities(THREE, X))

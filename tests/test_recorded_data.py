@@ -82,6 +82,7 @@ class TestChoosingK:
         np.testing.assert_allclose(model.shapes_[:, 0], unclipped, rtol=0.08)
 
 
+@pytest.mark.slow
 def test_a_pile_of_zeros_is_one_cell():
     x = np.r_[np.zeros(30), np.random.default_rng(0).beta(20, 20, 70)]
     for seed in range(3):
@@ -92,6 +93,7 @@ def test_a_pile_of_zeros_is_one_cell():
         np.testing.assert_allclose(in_cell * np.asarray(mixture.weights), [0.3, 0], atol=0.01)
 
 
+@pytest.mark.slow
 def test_small_cases_with_edges_and_ties():
     def fit(x, k):  # One compiled shape for all of them.
         return bj.fit(KEY, np.r_[x, np.zeros(64 - len(x))], k, sample_weight=np.arange(64) < len(x))
@@ -168,6 +170,7 @@ def test_one_zero_has_the_exact_dirichlet_cell_probability():
     assert found == pytest.approx(np.log(integrate.quad(density, 0, 0.1)[0] / 0.1))
 
 
+@pytest.mark.slow
 def test_multivariate_beta_treats_the_edges_of_one_column_like_beta():
     x = np.array([0, 0.1, 0.1, 0.2, 0.2, 0.3, 0.9, 0.9, 1, 1, 1, 0])
     cells = bj.find_cells(x, resolution=0)
