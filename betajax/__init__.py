@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from betajax import conjugate, segmentation, special
 from betajax.cells import Cells
 from betajax.data.chunks import Chunks
+from betajax.data.intervals import Intervals
 from betajax.em import Statistics
 from betajax.em.expectation import e_step
 from betajax.em.maximisation import expected_log_likelihood, m_step
@@ -65,6 +66,7 @@ __all__ = [
     "DirichletMultinomialMixture",
     "Family",
     "FitResult",
+    "Intervals",
     "Mixture",
     "MixtureClassifier",
     "MultivariateBeta",

@@ -7,6 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from betajax.data.batch import DataFlags
+from betajax.runtime.arrays import take
 from betajax.runtime.tracing import AnyArray, certainly, may_hold, namespace
 
 
@@ -29,6 +30,15 @@ class Cells(NamedTuple):
     constant : (d, 2)
         Beta shapes that describe a column which is left out, because it never varied or is nearly
         all missing; 0 for the others.
+    piles : (d, M, 2) or None
+        The value and the cell's width of each pile, which a fit may give a point mass. Places
+        that a column does not need have width 0.
+    coarsened : (d,) or None
+        For a column of fractions k/n with varying n, the number of steps to which it is rounded,
+        and 0 for the others.
+    grid : (2,) or None
+        For compositions on a coarse grid, the number of steps in the whole, and then 1 if the
+        rounding kept each row's sum, or 0 if the parts were rounded separately.
     """
 
     bounds: AnyArray
@@ -36,6 +46,9 @@ class Cells(NamedTuple):
     width: AnyArray
     reach: AnyArray
     constant: AnyArray
+    piles: AnyArray = None
+    coarsened: AnyArray = None
+    grid: AnyArray = None
 
     @property
     def varies(self) -> AnyArray:
@@ -51,6 +64,20 @@ class Cells(NamedTuple):
     def span(self) -> AnyArray:
         """The length of each column's range."""
         return self.bounds[..., 1] - self.bounds[..., 0]
+
+    @property
+    def has_pile(self) -> AnyArray:
+        """Which places of `piles` are in use, (d, M)."""
+        return (self.piles[..., 1] > 0) & self.varies[..., None]
+
+    @property
+    def shares_masses(self) -> bool:
+        """Whether all components have the same masses, as one column cannot tell theirs apart."""
+        return self.step.shape[-1] == 1
+
+    def columns(self, chosen: Any) -> Cells:
+        """Return the cells of some of the columns."""
+        return take(self._replace(grid=None), np.asarray(chosen))
 
     def for_new_rows(self, flags: DataFlags) -> DataFlags:
         """Return the `flags` for rows other than those from which the cells were found."""

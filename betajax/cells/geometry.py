@@ -40,6 +40,29 @@ def at_edges(columns: AnyArray, cells: Cells) -> tuple[AnyArray, AnyArray]:
     return lower, (1 - columns <= reach[:, 1:]) & ~lower
 
 
+def pile_cells(cells: Cells) -> tuple[Array, Array]:
+    """Return both ends of each pile's cell, (d, M). An unused place gets a harmless cell."""
+    values, widths = jnp.unstack(jnp.where(cells.has_pile[..., None], cells.piles, 0.5), axis=-1)
+    lower, upper = jnp.split(edge_widths(cells), 2, axis=1)
+    half = jnp.maximum(widths / 2, 2 * np.finfo(values.dtype).eps * values)
+    low, high = jnp.maximum(values - half, 0), jnp.minimum(values + half, 1)
+    return (
+        jnp.where(values == 1, 1 - upper, low),
+        jnp.where(values == 0, lower, high),
+    )
+
+
+def on_piles(columns: AnyArray, cells: Cells) -> AnyArray:
+    """Tell on which pile each value of `columns`, (d, B), lies, (d, M, B)."""
+    xp = namespace(columns, cells)
+    values, widths = cells.piles[..., :1], cells.piles[..., 1:]
+    lower, upper = (side[:, None] for side in at_edges(columns, cells))
+    # The tolerance lets data in one precision meet a mixture that was fitted in the other.
+    near = (abs(columns[:, None] - values) <= xp.minimum(widths / 4, 1e-6)) & ~lower & ~upper
+    matches = xp.where(values == 0, lower, xp.where(values == 1, upper, near))
+    return matches & cells.has_pile[..., None]
+
+
 def anomaly_penalty(columns: Array, cells: Cells) -> Array:
     """Return the nats that each row loses by leaving the values of the constant columns, (B,).
 

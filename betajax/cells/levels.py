@@ -42,7 +42,7 @@ def find_levels(x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray
     for j, column in zip(rounded, columns, strict=True):
         values = np.unique(column)
         apart = ~(np.diff(values, append=np.inf) <= _NOISE * np.finfo(x.dtype).eps * values)
-        inner = _is_inner(values[None], Cells(*(part[j : j + 1] for part in cells)))[0] & apart
+        inner = _is_inner(values[None], cells.columns([j]))[0] & apart
         if inner.sum() > MAX_LEVELS:
             counts = inner * np.bincount(np.searchsorted(values, column), weights)
             inner = counts > np.sort(counts)[-MAX_LEVELS - 1]

@@ -4,24 +4,21 @@ import numpy as np
 
 from betajax.cells import Cells
 from betajax.data.batch import Batch
-from betajax.data.weights import are_frequencies
 
 _FEWEST_ROWS = 256
 _CELLS_PER_ROW = 8
 """A grid with more cells than this for each row is unlikely to have many repeats."""
 
 
-def merge_repeats(batch: Batch, cells: Cells) -> Batch:
-    """Merge concrete rows if that at least halves them, in time linear in their number."""
+def merge_repeats(batch: Batch, cells: Cells) -> Batch | None:
+    """Merge concrete rows in time linear in their number, or return None if over half are left."""
     x, weights, n = batch.x, batch.weights, batch.x.shape[0]
     rounded = cells.step > 0
     if n <= _FEWEST_ROWS or not rounded.any() or (cells.varies & ~rounded).any():
-        return batch
+        return None
     sizes = np.floor(1 / cells.step[rounded].astype(float)) + 3  # The last is for NaN.
-    if np.log(sizes).sum() > np.log(_CELLS_PER_ROW * n) or batch.log_priors is not None:
-        return batch
-    if weights is not None and not are_frequencies(weights, "auto"):
-        return batch  # Cross-validation could not deal out the parts of such a row.
+    if np.log(sizes).sum() > np.log(_CELLS_PER_ROW * n):
+        return None
 
     places = np.zeros(n, np.intp)
     for j, size in zip(np.flatnonzero(rounded), sizes.astype(int), strict=True):
@@ -38,6 +35,17 @@ def merge_repeats(batch: Batch, cells: Cells) -> Batch:
     totals = np.bincount(leaders, weights)
     kept = np.flatnonzero(totals)
     if 2 * len(kept) > n:
-        return batch
+        return None
     kept = kept[np.argsort(places[kept], kind="stable")]
     return Batch(x[kept], totals[kept].astype(x.dtype))
+
+
+def merge_equal_rows(batch: Batch) -> Batch | None:
+    """Merge concrete rows of any shape by sorting them, or return None if over half are left."""
+    x = np.ascontiguousarray(batch.x)
+    if len(x) <= _FEWEST_ROWS:
+        return None
+    as_bytes = x.reshape(len(x), -1).view(np.dtype((np.void, x[0].nbytes)))[:, 0]
+    _, firsts, places = np.unique(as_bytes, return_index=True, return_inverse=True)
+    totals = np.bincount(places, batch.weights).astype(x.dtype)
+    return None if 2 * len(firsts) > len(x) else Batch(x[firsts], totals)

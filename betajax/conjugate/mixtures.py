@@ -13,6 +13,7 @@ from betajax.conjugate.arguments import as_alpha, as_counts, as_share, match_sha
 from betajax.conjugate.dirichlet import log_marginal
 from betajax.families import Dirichlet
 from betajax.families.core.layouts import against_the_rest
+from betajax.families.core.shapes import MIN_SHAPE
 from betajax.families.counts import predictive_family
 from betajax.mixture import Mixture, assemble, marginals
 from betajax.mixture.prediction import mixture_in
@@ -22,6 +23,9 @@ from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, certainly
 from betajax.special.arguments import Numbers, common_dtype
 from betajax.special.elementwise import same_rank
+
+_SPIKE = 1e9
+"""The concentration of a component that stands for a point mass."""
 
 type Model = Any
 """A `Mixture`, or a `FitResult`, a `Selection` or a fitted estimator that holds one."""
@@ -145,7 +149,18 @@ def _as_prior(model: Model) -> Mixture:
             "A conjugate prior describes probabilities, so its bounds must be (0, 1) or (0, 100); "
             f"got {np.asarray(bounds).tolist()}."
         )
-    return mixture
+    return mixture if mixture.masses is None else _masses_as_components(mixture)
+
+
+@program
+def _masses_as_components(mixture: Mixture) -> Mixture:
+    """Return a one-column mixture with a very narrow component after its own for each pile."""
+    weights, masses = mixture.weights, mixture.masses[..., 0, :]
+    piled = (weights[..., None] * masses).sum(axis=-2)
+    weights = jnp.concatenate([weights * (1 - masses.sum(axis=-1)).clip(0), piled], axis=-1)
+    values = mixture.cells.piles[..., 0, :, :1].astype(mixture.params.dtype)
+    spikes = jnp.maximum(_SPIKE * jnp.concatenate([values, 1 - values], axis=-1), MIN_SHAPE)
+    return _rebuild(mixture, weights, jnp.concatenate([_shapes(mixture), spikes], axis=-2))
 
 
 def _counts_shape(mixture: Mixture) -> tuple[int, ...]:

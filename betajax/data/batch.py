@@ -57,7 +57,7 @@ class DataFlags:
     missing: bool = _switch()
     ties: bool = _switch()
     few_levels: bool = _switch()
-    """All values are small multiples of their step, so a family may look them up in a table."""
+    """All values are small multiples of their step, so a family may treat them as levels."""
     exact: bool = _switch()
     """The result goes to the user, so a family must not trade digits for speed."""
     constants: bool = _switch()  # A column that was constant in training may hold another value.
@@ -66,6 +66,8 @@ class DataFlags:
     ties_in_cells: bool = _switch()  # The same for ties, and the cells' `step`.
     wide: bool = _switch()
     """Some cells may be too wide for an approximation, so a family integrates over them."""
+    coarse: bool = _switch()  # A whole column's cells may be that wide.
+    closed: bool = _switch()  # Coarse compositions may have been rounded so as to keep their sums.
     rough: bool = _switch()
     """A lower bound on the likelihood will do, as in the search for the best maximum."""
     levels: AnyArray = None

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from betajax.data.intervals import Intervals
 from betajax.runtime.tracing import PyTree, is_traced
 
 _SINGLE = np.finfo(np.float32)
@@ -28,6 +29,8 @@ def needs_double(x: Any, bounds: Any, *others: PyTree) -> bool:
     """
     if jax.config.jax_enable_x64 or isinstance(x, jax.Array) or is_traced(others):
         return False
+    if isinstance(x, Intervals):
+        return any(needs_double(end, bounds, x) for end in (x.low, x.high))
     try:
         values, limits = np.asarray(x), np.asarray((0, 1) if bounds is None else bounds, float)
         values = values.astype(float) if values.dtype == object else values

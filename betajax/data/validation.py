@@ -11,6 +11,7 @@ import numpy as np
 from betajax.data.arguments import as_floats
 from betajax.data.batch import Batch, DataFlags
 from betajax.data.blocks import map_with_padding
+from betajax.data.intervals import Intervals
 from betajax.data.tables import as_sparse_floats, is_sparse
 from betajax.runtime.arrays import take, where_leading
 from betajax.runtime.compiled import program
@@ -61,7 +62,10 @@ def as_rows(
     encoder: RowFormat, x: Any, n_columns: int | None = None, *, keep_spread: bool = False
 ) -> AnyArray:
     """Return `x` as floats with one row per sample, or raise `ValueError` if it is misshapen."""
-    x = as_sparse_floats(x) if is_sparse(x) else as_floats(x, keep_spread=keep_spread)
+    if isinstance(x, Intervals):
+        x = x.stacked()
+    else:
+        x = as_sparse_floats(x) if is_sparse(x) else as_floats(x, keep_spread=keep_spread)
     if 0 in x.shape[:2]:
         raise ValueError(f"x has no {'rows' if x.shape[0] == 0 else 'columns'}: shape {x.shape}.")
     x = encoder.arrange(x)

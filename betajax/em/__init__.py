@@ -1,7 +1,6 @@
 """The E-step, the M-step, and the steps of batch and online EM that they make up."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -58,4 +57,5 @@ class Constraints(NamedTuple):
         """Return the `new` parameters, except for the fixed components."""
         if self.fixed is None:
             return new
-        return jax.tree.map(functools.partial(where_leading, self.fixed), old, new)
+        # A coordinate that all the components share goes with the first.
+        return jax.tree.map(lambda a, b: where_leading(self.fixed[: len(a)], a, b), old, new)

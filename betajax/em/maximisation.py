@@ -9,6 +9,7 @@ from betajax.em import Constraints, Statistics
 from betajax.em.expectation import inner_products
 from betajax.em.inputs import ModelOptions
 from betajax.mixture import Mixture, assemble, cast, check_mixture
+from betajax.mixture.forms import public_form, working_form
 from betajax.mixture.scorer import log_weights
 from betajax.runtime.arrays import normalise
 from betajax.runtime.compiled import program
@@ -62,8 +63,8 @@ def m_step(
     """
     options, dtype = ModelOptions.among(locals()), stats.counts.dtype
     check_mixture(mixture)
-    mixture = cast(mixture, dtype)
-    return maximise(mixture, stats, options.constraints(mixture.weights != 0, dtype))
+    mixture = working_form(cast(mixture, dtype))
+    return public_form(maximise(mixture, stats, options.constraints(mixture.weights != 0, dtype)))
 
 
 @jax.jit
@@ -87,7 +88,7 @@ def expected_log_likelihood(mixture: Mixture, stats: Statistics) -> Array:
     -------
     Array, shape ()
     """
-    mixture = cast(mixture, stats.counts.dtype)
+    mixture = working_form(cast(mixture, stats.counts.dtype))
     natural = mixture.family.natural(mixture.params, mixture.cells)
     mixing = stats.counts * jnp.where(stats.counts == 0, 0, log_weights(mixture.weights))
     return (mixing + inner_products(stats.sums, natural)).sum() + stats.constant

@@ -16,6 +16,7 @@ from betajax.em.expectation import expect_rows
 from betajax.em.inputs import ModelInputs, ModelOptions, refuse_new_variation, validate_model
 from betajax.em.maximisation import log_prior, maximise, mixing_weights
 from betajax.mixture import Mixture, assemble
+from betajax.mixture.forms import public_form
 from betajax.runtime.arrays import choose
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, PyTree
@@ -75,7 +76,7 @@ def _em_step(inputs: ModelInputs) -> tuple[Mixture, StepInfo]:
 
     params = family.step_rule_for(flags).safeguard(family, mixture.params, updated.params, improves)
     info = StepInfo(unit * stats.log_likelihood, unit * stats.counts)
-    return assemble(family, updated.weights, params, mixture.cells), info
+    return public_form(assemble(family, updated.weights, params, mixture.cells)), info
 
 
 @keeps_precision
@@ -150,4 +151,5 @@ def _online_step(
         family, mixture.params, m_step_on(latest), m_step_on(blended), fraction
     )
     updated = assemble(family, weights, params, mixture.cells)
-    return choose((new > 0) & _converges(decay), (updated, blended), (mixture, running))
+    mixture, running = choose((new > 0) & _converges(decay), (updated, blended), (mixture, running))
+    return public_form(mixture), running

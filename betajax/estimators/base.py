@@ -27,6 +27,7 @@ from betajax.mixture import Mixture
 from betajax.mixture.density import score_rows
 from betajax.mixture.inputs import read_recorded
 from betajax.mixture.marginals import component_means
+from betajax.mixture.masses import list_masses
 from betajax.runtime.compiled import on_compilation
 
 _MODEL_OPTIONS = ("weight_kind", "weight_concentration_prior", "shape_prior")
@@ -79,6 +80,9 @@ class MixtureEstimator(FittedMixture):
         The step to which values were rounded, or 0 if they are exact. By default the ties show it.
     cells : Cells, optional
         The result of `betajax.find_cells`, to use instead of `bounds` and `resolution`.
+    point_masses : bool, default True
+        Give a value that occurs far more often than any Beta explains a probability of its own,
+        where the criterion favours that. One column with a given K above 1 gets none.
 
     Attributes
     ----------
@@ -88,6 +92,8 @@ class MixtureEstimator(FittedMixture):
     weights_ : ndarray, shape (K,)
     means_ : ndarray, shape (K, d)
         In the units of the data. For counts they are the mean proportions.
+    point_masses_ : dict
+        For each pair (column, value) that has a point mass, its probability in each component.
     status_ : Status
     converged_ : bool
     n_iter_ : int
@@ -129,6 +135,7 @@ class MixtureEstimator(FittedMixture):
         bounds: Any = None,
         resolution: Any = None,
         cells: Any = None,
+        point_masses: bool = True,
         weight_kind: str = "auto",
         weight_concentration_prior: float | None = None,
         shape_prior: tuple[float, float] | None = None,
@@ -148,6 +155,7 @@ class MixtureEstimator(FittedMixture):
         self.bounds = bounds
         self.resolution = resolution
         self.cells = cells
+        self.point_masses = point_masses
         self.weight_kind = weight_kind
         self.weight_concentration_prior = weight_concentration_prior
         self.shape_prior = shape_prior
@@ -192,8 +200,7 @@ class MixtureEstimator(FittedMixture):
         """
         draft = copy.copy(self)
         per_row = {"sample_weight": sample_weight, "labels": labels, "row_prior": row_prior}
-        result = draft._fit(X, {k: v for k, v in per_row.items() if v is not None}, layout)
-        draft._warn(result)
+        draft._warn(draft._fit(X, {k: v for k, v in per_row.items() if v is not None}, layout))
         self.__dict__ = draft.__dict__
         return self
 
@@ -294,8 +301,17 @@ class MixtureEstimator(FittedMixture):
         self.weights_ = mixture.weights
         setattr(self, f"{self._params_name}_", jax.tree.leaves(mixture.params)[0])
         self.means_ = np.array(component_means(mixture))
+        self.point_masses_ = list_masses(mixture)
 
     def _warn(self, result: FitResult) -> None:
+        if (n_steps := self.mixture_.cells.coarsened) is not None:
+            j = int(n_steps.argmax())
+            advice = (
+                f"Column {(self._column_names() or range(len(n_steps)))[j]!r} holds fractions k/n "
+                f"with small, varying n, so it was rounded to {n_steps[j]:.0f} steps. Give the "
+                "counts to BetaBinomialMixture instead, which allows for their sampling noise."
+            )
+            warnings.warn(advice, UserWarning, stacklevel=3)
         if self.status_ == Status.MAX_ITER:
             message = (
                 f"The fit did not converge in {self.n_iter_} iterations. "
@@ -314,9 +330,6 @@ class MixtureEstimator(FittedMixture):
                 "shape_prior=(0.1, 0.1)."
             )
         else:
-            advice = self.family.advice(self.mixture_.params, self.mixture_.cells)
-            if advice:
-                warnings.warn(advice, UserWarning, stacklevel=3)
             return
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
 

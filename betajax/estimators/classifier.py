@@ -22,9 +22,11 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_method_params, check_is_fitted, has_fit_parameter
 
 from betajax.cells import new_cells
+from betajax.data.intervals import Intervals
 from betajax.data.weights import are_frequencies, as_weights, check_weight_kind, weigh
 from betajax.estimators.base import MixtureEstimator
 from betajax.estimators.fitted import read_table
+from betajax.families.inflated import base_part
 from betajax.families.protocols import Prior
 from betajax.fitting.fit import find_cells
 from betajax.runtime.arrays import take
@@ -132,7 +134,7 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
                 "estimator must be a density estimator with score_samples, such as "
                 f"betajax.BetaMixture(); got {self.estimator!r}."
             )
-        table, labels = read_table(self, X, y=y, allow_nd=True)
+        table, labels = read_table(self, _values(X), y=y, allow_nd=True)
         check_classification_targets(labels)
         weights = as_weights(sample_weight, table, need_some=True, exact=True)
         params = self._route(params if weights is None else params | {"sample_weight": weights})
@@ -158,7 +160,7 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
                 estimator.set_params(shape_prior=estimator.family.weak_shape_prior)
             options = _check_method_params(table, params, rows)
             try:
-                self.estimators_.append(estimator.fit(_safe_indexing(X, rows), **options))
+                self.estimators_.append(estimator.fit(_take_rows(X, rows), **options))
             except ValueError as error:
                 error.add_note(f"Raised while fitting class {label!r}, of {len(rows)} row(s).")
                 raise
@@ -179,7 +181,8 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
 
     def _keep_frame(self, X: Any, table: Any) -> Any:
         """Prefer a frame to its values, so that the mixtures' errors can name its columns."""
-        return X if hasattr(self, "feature_names_in_") and hasattr(X, "columns") else table
+        named = hasattr(self, "feature_names_in_") and hasattr(X, "columns")
+        return X if named or isinstance(X, Intervals) else table
 
     def _class_prior(self, totals: list[float]) -> np.ndarray:
         if self.priors is None:
@@ -203,7 +206,7 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
     def predict_joint_log_proba(self, X: ArrayLike) -> np.ndarray:
         """Return log P(class) + log p(row | class), (N, C)."""
         check_is_fitted(self)
-        X = self._keep_frame(X, read_table(self, X, reset=False, allow_nd=True))
+        X = self._keep_frame(X, read_table(self, _values(X), reset=False, allow_nd=True))
         # With each class contiguous, NumPy reduces over the classes several times faster.
         densities = np.stack([_evidence(mixture, X) for mixture in self.estimators_]).T
         with np.errstate(divide="ignore"):
@@ -221,6 +224,15 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         """Return the likeliest class of each row, (N,)."""
         likeliest = self.predict_joint_log_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
+
+
+def _values(X: Any) -> Any:
+    """Return a table that shows the form of `X`, and where it is missing."""
+    return X.low if isinstance(X, Intervals) else X
+
+
+def _take_rows(X: Any, rows: np.ndarray) -> Any:
+    return X[rows] if isinstance(X, Intervals) else _safe_indexing(X, rows)
 
 
 def _with_shared_cells(estimator: Any, X: Any, weights: np.ndarray | None) -> Any:
@@ -284,7 +296,7 @@ def _pool_scarce_columns(estimators: list[Any]) -> None:
         weights = estimator._training.per_row.get("sample_weight")
         like = np.empty(0 if weights is None else len(weights), dtype)
         unit = weigh(weights, like, estimator.weight_kind).unit
-        return estimator.mixture_.params, estimator._running.scaled(1 / unit).sums
+        return estimator.mixture_.params, base_part(estimator._running.scaled(1 / unit).sums)
 
     params, sums = jax.tree.map(
         lambda *parts: np.concatenate(parts), *map(counted_in_rows, estimators)

@@ -12,6 +12,7 @@ from sklearn.utils import check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from betajax.data.arguments import as_column, check_count
+from betajax.data.intervals import Intervals
 from betajax.data.validation import InvalidValueError
 from betajax.data.weights import as_weights
 from betajax.estimators.summary import Summary, summarise, tally_special_values
@@ -204,6 +205,9 @@ def _seeded_key(seed: jax.Array) -> jax.Array:
 
 def read_table(estimator: Any, X: Any, *, dtype: Any = None, **options: Any) -> Any:
     """Check a table's form and column names. Its values are left to the family."""
+    if isinstance(X, Intervals):
+        low = read_table(estimator, X.low, dtype=dtype, **options)
+        return Intervals(low, read_table(estimator, X.high, dtype=low.dtype, reset=False))
     return validate_data(
         estimator,
         X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X,

@@ -1,11 +1,11 @@
 """A fitted estimator as a plain-text table."""
 
+import collections
 from typing import Any
 
 import jax
 import numpy as np
 
-from betajax.cells import Cells
 from betajax.data.weights import are_frequencies
 from betajax.fitting.criteria import Criteria
 from betajax.inference.standard_errors import StandardErrors
@@ -59,17 +59,20 @@ def summarise(
             shapes = (
                 _number(values, shape_errors, (k, j, *p)) for p in np.ndindex(values.shape[2:])
             )
-            lines.append(f"  {name:{width}}  {mean:>10}  {',  '.join(shapes)}")
+            masses = (
+                f";  {p[k]:.1%} at {at:.4g}" for (i, at), p in model.point_masses_.items() if i == j
+            )
+            lines.append(f"  {name:{width}}  {mean:>10}  {',  '.join(shapes)}{''.join(masses)}")
         if len(names) > _MOST_COLUMNS:
             lines.append(f"  … and {len(names) - _MOST_COLUMNS} more")
-    return Summary("\n".join(lines + _recording(model.mixture_.cells, names[:d], tallies)))
+    return Summary("\n".join(lines + _recording(model, names[:d], tallies)))
 
 
 def tally_special_values(
     mixture: Mixture, x: Any, options: dict[str, Any]
 ) -> dict[str, np.ndarray]:
     """Count each column's censored and missing values, in the rows that have weight."""
-    mixture, batch, _ = read_points(mixture, x, options.get("sample_weight"))
+    mixture, batch, _ = read_points(mixture.replace(masses=None), x, options.get("sample_weight"))
     masks = mixture.family.encoder.special_values(batch.x, mixture.cells)
     if batch.weights is None:
         return {kind: mask.sum(axis=0) for kind, mask in masks.items()}
@@ -78,11 +81,14 @@ def tally_special_values(
     return {kind: repeats.astype(float) @ mask for kind, mask in masks.items()}
 
 
-def _recording(cells: Cells, names: list[str], tallies: dict[str, np.ndarray]) -> list[str]:
+def _recording(model: Any, names: list[str], tallies: dict[str, np.ndarray]) -> list[str]:
     """Return a line for each column that is not simply exact and complete."""
-    lines = []
+    cells, lines, masses = model.mixture_.cells, [], collections.defaultdict(list)
+    for (j, value), probabilities in model.point_masses_.items():
+        masses[j].append(f"point mass of {model.weights_ @ probabilities:.1%} at {value:.4g}")
     for j, name in enumerate(names):
         notes = [f"{counts[j]:,.0f} {kind}" for kind, counts in tallies.items() if counts[j]]
+        notes += masses[j]
         if not cells.varies[j]:
             notes.insert(0, "left out as constant or nearly empty")
         elif cells.step[j] > 0:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from betajax.data.arguments import as_floats
+from betajax.data.intervals import Intervals
 from betajax.data.tables import is_sparse
 
 _VALUES_AT_ONCE = 2**20
@@ -41,6 +42,7 @@ class Training(NamedTuple):
 
 def _fingerprint(x: Any) -> tuple[Any, ...]:
     """Return a table's shape, a checksum of its values in any order, and one of their order."""
+    x = x.stacked() if isinstance(x, Intervals) else x
     rows = x.sorted_indices().data if is_sparse(x) else x
     total, ordered, size = 0, 0, max(_VALUES_AT_ONCE // max(rows[:1].size, 1), 1)
     for first in range(0, len(rows), size):

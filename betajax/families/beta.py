@@ -1,8 +1,9 @@
 """Independent Beta distributions, one per column."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
@@ -21,6 +22,8 @@ from betajax.families.core.continuous import ContinuousFamily, Natural
 from betajax.families.core.continuous_encoder import ContinuousEncoder, Logs
 from betajax.families.core.costs import ContinuousCosts
 from betajax.families.core.draws import log_gamma
+from betajax.families.core.interval_encoder import IntervalEncoder, Limits
+from betajax.families.core.interval_integral import log_interval_integral
 from betajax.families.core.layouts import Pairs
 from betajax.families.core.level_table import (
     Coded,
@@ -29,7 +32,9 @@ from betajax.families.core.level_table import (
     look_up,
     tabulate_levels,
 )
-from betajax.families.protocols import Costs
+from betajax.families.inflated import Inflated
+from betajax.families.protocols import Costs, Family, SearchHints
+from betajax.runtime.arrays import dot
 from betajax.runtime.tracing import AnyArray, PyTree
 
 
@@ -68,20 +73,6 @@ class AveragedBeta(ContinuousFamily):
     def describe_constants(self, params: Array, cells: Cells) -> Array:
         """Give every component the same narrow Beta for a constant column."""
         return jnp.where(cells.varies[:, None], params, cells.constant)
-
-    def advice(self, params: np.ndarray, cells: Cells) -> str:
-        """Point fractions k/n with small, varying n to their own model."""
-        # Such a column has piles at both edges, whose cells are wider than its typical step.
-        piles = (cells.reach > 0.75 * cells.step[:, None]) & (cells.reach < 0.13)
-        fractions = piles.all(axis=1) & (cells.reach.min(axis=1) > 1e-4) & (cells.step > 0)
-        found = np.argwhere(fractions & (params.max(axis=-1) < 0.25))
-        if len(found) == 0:
-            return ""
-        return (
-            f"Component {found[0, 0]} only describes the exact zeros and ones of column "
-            f"{found[0, 1]}. If the values are fractions k/n with small n, give the counts to "
-            "BetaBinomialMixture instead."
-        )
 
     def sample(self, key: Array, params: Array, total_count: Array | None) -> Array:
         """Draw one row from each of the components in `params`."""
@@ -187,6 +178,62 @@ class Beta(AveragedBeta):
         """Return the form without levels."""
         return AveragedBeta()
 
+    def inflated(self) -> Inflated:
+        """Return the form with point masses."""
+        return Inflated(self, dependent=False)
+
+    def over_intervals(self) -> Family:
+        """Return the form that reads `Intervals`."""
+        return IntervalBeta()
+
+    def margin_terms(self, natural: Natural) -> Natural:
+        """Return the shapes and −log B of each column's margin, from the natural terms."""
+        return natural
+
     def costs(self, params: Array, encoding: Encoding) -> Costs:
         """Charge by the expected Fisher information."""
         return BetaCosts(self, params, encoding)
+
+
+class IntervalBetaEncoder(IntervalEncoder, AveragedBetaEncoder):
+    """Reads `Intervals` as `Limits`."""
+
+    def features(self, x: Array, encoding: Encoding) -> tuple[Limits, Array]:
+        """Return the limits and the offsets."""
+        limits = self.limits(x, encoding)
+        return limits, limits.offset
+
+    def split(self, features: Any, encoding: Encoding) -> tuple[Array, Array | None, Array | None]:
+        """Undo the stacking of the rough features."""
+        return super().split(features.rough, encoding)
+
+
+class IntervalBeta(AveragedBeta):
+    """`Beta` for rows of `Intervals`."""
+
+    encoder = IntervalBetaEncoder("Beta")
+    hints = SearchHints(cost=30)
+    pull_back = Family.pull_back
+    total_log_density = Family.total_log_density
+
+    def as_shown(self, params: Array, cells: Cells) -> tuple[Family, Array, None]:
+        """Return `Beta`."""
+        return Beta(), params, None
+
+    def coefficients(self, natural: Natural, encoding: Encoding) -> PyTree:
+        """Return the natural terms as they are."""
+        return natural
+
+    def log_densities(self, coefficients: PyTree, features: PyTree) -> Array:
+        """Return the log probability of the intervals and the log-density of the points, (K, B)."""
+        (shapes, normalisers), (low, high, points, intervals, rough, _) = coefficients, features
+        logs, observed = jnp.split(rough, [2 * len(low)])
+        linear = dot(shapes.reshape(len(shapes), -1), jnp.where(points.repeat(2, 0), logs, 0))
+        a, b = jnp.unstack(jnp.where(shapes > 0, shapes, 1)[:, :, None], axis=-1)
+        ends = jnp.where(intervals, low, 0.25)[None], jnp.where(intervals, high, 0.75)[None]
+        integrals = log_interval_integral(*jnp.broadcast_arrays(a, b, *ends))
+        return linear + dot(normalisers, observed) + jnp.where(intervals[None], integrals, 0).sum(1)
+
+    def unresolved_columns(self, params: AnyArray, cells: Cells) -> AnyArray:
+        """Treat the exact values as `Beta` does."""
+        return has_narrow_component(params, cells)

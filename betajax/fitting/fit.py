@@ -18,6 +18,7 @@ from betajax.fitting.result import FitResult
 from betajax.fitting.solve import solve_inputs
 from betajax.fitting.streaming import fit_chunks
 from betajax.mixture import Mixture
+from betajax.mixture.forms import reading
 
 
 def fit(
@@ -39,6 +40,7 @@ def fit(
     bounds: Any = None,
     resolution: ArrayLike | None = None,
     cells: Cells | None = None,
+    point_masses: bool = True,
     weight_concentration_prior: float | None = None,
     shape_prior: tuple[float, float] | None = None,
     clean: bool = False,
@@ -55,7 +57,7 @@ def fit(
     Parameters
     ----------
     key : PRNG key
-    x : array_like, shape (N, d) or (N,), or Chunks
+    x : array_like, shape (N, d) or (N,), or Intervals or Chunks
         The data. Its dtype, at least float32, is that of the computation. An array that is sharded
         by rows is fitted where it lies. `Chunks` and large memory maps are read piece by piece.
     n_components : int
@@ -92,6 +94,10 @@ def fit(
         it is found from the ties.
     cells : Cells, optional
         The result of `find_cells`, to use instead of `bounds`, `resolution` and a look at `x`.
+    point_masses : bool, default True
+        Give a value that occurs far more often than any Beta explains a probability of its own, if
+        that shortens the message length. One column with K above 1 gets none, unless `init` has
+        them. A traced fit has masses only on the piles of `cells` or `init`.
     weight_concentration_prior : float ≥ 1, optional
         The concentration of a symmetric Dirichlet prior on the weights.
     shape_prior : (float, float), optional
@@ -147,7 +153,7 @@ def find_cells(
     bounds: Any = None,
     resolution: ArrayLike | None = None,
 ) -> Cells:
-    """Return the rounding steps, edge cells and constant columns that `fit` would find in `x`.
+    """Return the steps, edge cells, constant columns and piles that `fit` would find in `x`.
 
     Give them to a hand-built `Mixture` before running `em_step` on rounded data, or to several fits
     whose densities must be comparable.
@@ -162,8 +168,8 @@ def find_cells(
     Cells
     """
     options = FitOptions.among(locals())
-    encoder = options.fitted_family.encoder
+    family = reading(x, options.fitted_family)
     return in_double_if(
         needs_double(x, bounds, sample_weight, resolution),
-        lambda: read_training_rows(encoder, as_rows(encoder, x), options)[2],
+        lambda: read_training_rows(family, as_rows(family.encoder, x), options)[2],
     )

@@ -19,7 +19,7 @@ from betajax.families.protocols import Prior
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.result import FitResult
 from betajax.mixture import Mixture
-from betajax.mixture.coordinates import constrain, flat_coordinates
+from betajax.mixture.coordinates import constrain_active, flat_coordinates
 from betajax.mixture.density import sum_log_probs
 from betajax.mixture.inputs import as_recorded
 from betajax.runtime.compiled import program
@@ -72,7 +72,8 @@ def _optimum_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
     )
 
     def outputs(point: Array, batch: Batch, flags: DataFlags, unit: Array) -> tuple[Mixture, Array]:
-        moved = constrain(jax.lax.stop_gradient(mixture), unravel(point))
+        like = jax.lax.stop_gradient(mixture)
+        moved = constrain_active(like, unravel(point), like.weights != 0)
         scored, flags = as_recorded(moved, flags)
         return moved, unit * sum_log_probs(scored, batch, flags)
 

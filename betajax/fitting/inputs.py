@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding, new_cells
-from betajax.cells.repeats import merge_repeats
+from betajax.cells.fractions import coarsen
+from betajax.cells.piles import find_piles
 from betajax.data.arguments import as_floats, as_log_priors, as_number, check_count, check_size
 from betajax.data.batch import Batch, DataFlags
 from betajax.data.blocks import SparseRows
 from betajax.data.devices import Placement
+from betajax.data.intervals import Intervals
 from betajax.data.validation import as_rows, check_rows
 from betajax.data.weights import weigh
 from betajax.em import Constraints
@@ -21,6 +23,8 @@ from betajax.families.protocols import Encoder, Family
 from betajax.fitting.options import FitOptions
 from betajax.fitting.stopping import StoppingRule
 from betajax.mixture import Mixture, cast
+from betajax.mixture.forms import reading
+from betajax.runtime.arrays import is_count
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import (
     AnyArray,
@@ -51,14 +55,16 @@ class Inputs(NamedTuple):
     merged_rows: AnyArray = np.float32(0)  # The number of rows, if their repeats were merged.
 
 
-def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
-    """Check the arguments of `fit`, or raise an error that names the fault."""
+def validate(x: Any, n_components: int, options: FitOptions, sweep: bool = False) -> Inputs:
+    """Check the arguments of `fit`, or of a `sweep` over K. An error names the fault."""
     family, init, placement = options.fitted_family, options.init, Placement.of(x)
     if init is not None and (init.n_components, init.family) != (n_components, family):
         raise ValueError(
             f"init has {init.n_components} components of {init.family}, but the fit asks for "
             f"{n_components} of {family}."
         )
+    family = reading(x, family)
+    options = options.replace(clean=options.clean and not isinstance(x, Intervals))
     sharded = placement.mesh is not None
     x = placement.put(x) if sharded else x
     x = as_rows(family.encoder, x, getattr(init, "n_columns", None), keep_spread=sharded)
@@ -70,10 +76,10 @@ def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
     if is_spread(x) and is_spread(options.sample_weight):
         options = options.replace(sample_weight=placement.put(options.sample_weight))
 
-    batch, unit, cells = read_training_rows(family.encoder, x, options)
-    batch = batch._replace(log_priors=log_priors)
-    if namespace(batch, cells) is np:
-        batch = merge_repeats(batch, cells)
+    if x.shape[1] == 1 and n_components > 1 and not sweep and getattr(init, "masses", None) is None:
+        options = options.replace(point_masses=False)  # The user may have counted the pile.
+
+    batch, unit, cells = read_training_rows(family, x, options, log_priors)
     merged = batch.x.shape[0] < x.shape[0]
     encoding = Encoding(cells, _find_flags(family.encoder, batch, cells, options))
     if is_traced(log_priors):
@@ -100,22 +106,49 @@ def validate(x: Any, n_components: int, options: FitOptions) -> Inputs:
 
 
 def read_training_rows(
-    encoder: Encoder, x: AnyArray, options: FitOptions
+    family: Family, x: AnyArray, options: FitOptions, log_priors: AnyArray = None
 ) -> tuple[Batch, AnyArray, Cells]:
     """Return the checked rows, the sample weight that is worth one of them, and their cells."""
     weights, unit, repeats = weigh(options.sample_weight, x, options.weight_kind)
-    if options.cells is not None:
-        if not isinstance(options.cells, Cells) or options.cells.step.shape != x.shape[1:2]:
-            raise ValueError(
-                f"cells must come from find_cells, on data with {x.shape[1]} column(s)."
-            )
-        cells = Cells(*(as_floats(part, x.dtype) for part in options.cells))
-        return check_rows(encoder, x, weights, cells, options.clean), unit, cells
-    exact = options.clean and options.resolution is None
-    steps = as_resolution(0 if exact else options.resolution, x)
-    cells = new_cells(x, options.data_bounds)
-    batch = check_rows(encoder, x, weights, cells, options.clean)
-    return batch, unit, to_host(_find_cells(encoder, batch.x, repeats, cells, steps))
+    encoder, cells = family.encoder, _given_cells(x, options)
+    batch = check_rows(encoder, x, weights, cells, options.clean)._replace(log_priors=log_priors)
+    if options.cells is None:
+        exact = options.clean and options.resolution is None
+        steps = as_resolution(0 if exact else options.resolution, x)
+        cells = to_host(_find_cells(encoder, batch.x, repeats, cells, steps))
+        if steps is None and namespace(batch, cells) is np:
+            cells = encoder.with_fractions(batch.x, repeats, cells)
+    batch = batch._replace(x=coarsen(batch.x, cells))
+    if namespace(batch, cells) is np:
+        # Cross-validation could not deal out the parts of a row that merged other weights.
+        whole = weights is None or (np.array_equal(weights, repeats) and is_count(weights).all())
+        if whole and log_priors is None and (merged := encoder.merge_repeats(batch, cells)):
+            batch, repeats = merged, merged.weights
+    return batch, unit, with_piles(cells, batch.x, repeats, family, options)
+
+
+def with_piles(
+    cells: Cells, x: AnyArray, repeats: AnyArray | None, family: Family, options: FitOptions
+) -> Cells:
+    """Return the cells with the piles that the fit should consider, for checked rows `x`."""
+    init, piles = options.init, None
+    if not options.point_masses or options.clean or family.inflated() is None:
+        pass
+    elif init is not None and init.masses is not None:
+        piles = as_floats(init.cells.piles, x.dtype)
+    elif options.fixed is None and options.cells is not None:
+        piles = cells.piles
+    elif options.fixed is None and namespace(x, repeats, cells) is np:
+        piles = find_piles(x, repeats, cells)
+    return cells._replace(piles=piles)
+
+
+def _given_cells(x: AnyArray, options: FitOptions) -> Cells:
+    if options.cells is None:
+        return new_cells(x, options.data_bounds)
+    if not isinstance(options.cells, Cells) or options.cells.step.shape != x.shape[1:2]:
+        raise ValueError(f"cells must come from find_cells, on data with {x.shape[1]} column(s).")
+    return Cells(*(part if part is None else as_floats(part, x.dtype) for part in options.cells))
 
 
 def as_resolution(resolution: Any, x: AnyArray) -> AnyArray | None:
@@ -133,20 +166,18 @@ def _find_cells(encoder: Encoder, *arguments: AnyArray) -> Cells:
     traced = is_traced(arguments)
     x, repeats, plain, steps = jax.lax.stop_gradient(arguments) if traced else arguments
     cells = encoder.find_cells(x, repeats, plain, steps)
-    filled = encoder.fill_implied(x, cells)
+    if (filled := encoder.fill_implied(x, cells)) is None:
+        return cells
     # The steps stay, because implied values carry the rounding errors of a sum.
-    return (
-        cells
-        if filled is None
-        else encoder.find_cells(filled, repeats, plain, cells.step * cells.span)
-    )
+    again = encoder.find_cells(filled, repeats, plain, cells.step * cells.span)
+    return again._replace(grid=cells.grid)
 
 
 def _find_flags(encoder: Encoder, batch: Batch, cells: Cells, options: FitOptions) -> DataFlags:
     if options.clean:
         rounded = options.resolution is not None and certainly(np.any, options.resolution)
-        wide = rounded and encoder.find_flags(batch.x, cells).wide
-        flags = DataFlags(ties=rounded, wide=wide)
+        found = encoder.find_flags(batch.x, cells) if rounded else DataFlags()
+        flags = dataclasses.replace(found, edges=False, missing=False, ties_in_cells=False)
     else:
         flags = encoder.find_flags(batch.x, cells)
     if flags.ties:

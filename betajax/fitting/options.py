@@ -31,6 +31,7 @@ class FitOptions(ModelOptions):
     bounds: Any = None
     resolution: Any = None
     cells: Cells | None = None
+    point_masses: bool = True
     devices: Any = None
     callback: Callback | None = None
 
@@ -39,6 +40,8 @@ class FitOptions(ModelOptions):
             raise ValueError(
                 "cells already hold the bounds and the resolution; give those to find_cells."
             )
+        if self.point_masses not in (True, False):
+            raise ValueError(f"point_masses must be True or False; got {self.point_masses!r}.")
         if self.init is not None:
             check_mixture(self.init)
         elif self.fixed is not None:

@@ -15,6 +15,8 @@ from betajax.fitting.em_state import EMState
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.stopping import StopReason
 from betajax.mixture import Mixture, assemble
+from betajax.mixture.forms import public_form
+from betajax.mixture.masses import means_with_masses
 from betajax.mixture.slots import first_components
 from betajax.runtime.arrays import first_that_holds, take
 from betajax.runtime.compiled import program
@@ -82,7 +84,8 @@ def finalise(inputs: Inputs, state: EMState, sort: AnyArray, offset: AnyArray) -
     """Order the components, and say how the run ended. The run's statistics lack `offset`."""
     family, cells, batch = inputs.family, inputs.encoding.cells, inputs.batch
     found, stats = state.iterate.mixture, state.iterate.statistics
-    by_means = _order(family.sort_keys(found.params), inputs.constraints.active, cells)
+    means = means_with_masses(public_form(found), family.sort_keys(found.params))
+    by_means = _order(means, inputs.constraints.active, cells)
     params = family.describe_constants(found.params, cells)
     weights, params, unsound, counts, sums = take(
         (found.weights, params, state.unsound, stats.counts, stats.sums),
@@ -129,6 +132,11 @@ def trim(result: FitResult, n_components: int) -> FitResult:
         unsound=unsound,
         statistics=dataclasses.replace(stats, counts=counts, sums=sums),
     )
+
+
+def publish(result: FitResult) -> FitResult:
+    """Return the result with its mixture as users see it."""
+    return result._replace(mixture=public_form(result.mixture))
 
 
 def _order(means: Array, active: Array, cells: Cells) -> Array:

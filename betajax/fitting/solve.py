@@ -15,8 +15,9 @@ from betajax.fitting.em_state import EMState, initial_state, outranks, transfer
 from betajax.fitting.implicit import attach_derivatives
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.options import Callback
+from betajax.fitting.point_masses import leaves_no_room, rival_models, shortest_message
 from betajax.fitting.problem import Problem, encode
-from betajax.fitting.result import FitResult, finalise, trim
+from betajax.fitting.result import FitResult, finalise, publish, trim
 from betajax.fitting.search.relabelling import contradicts_labels
 from betajax.fitting.search.stages import search
 from betajax.fitting.settings import EM
@@ -45,21 +46,40 @@ def solve(
 
 def solve_inputs(key: Array, inputs: Inputs, callback: Callback | None) -> FitResult:
     """Encode and solve: step by step on the host, or as a differentiable program."""
+    rivals = rival_models(inputs)
     if not is_traced(key, inputs):
-        return _solve_in_slots(key, inputs, callback)
+        return solve_best(key, rivals, callback)[1]
+    inputs = rivals[0]  # The form of a traced result cannot depend on the data.
     # In lockstep a batch costs its slowest member at every stage, which a CPU cannot win back.
     one_by_one = jax.default_backend() == "cpu" and inputs.placement.mesh is None
     solve_whole = _solve_by_member if one_by_one else _solve_whole
-    return attach_derivatives(solve_whole(key, jax.lax.stop_gradient(inputs)), inputs)
+    return publish(attach_derivatives(solve_whole(key, jax.lax.stop_gradient(inputs)), inputs))
 
 
-def _solve_in_slots(key: Array, inputs: Inputs, callback: Callback | None) -> FitResult:
-    """Solve with a few spare components, unless a start or labels give their number."""
+def solve_best(
+    key: Array, rivals: list[Inputs], callback: Callback | None
+) -> tuple[Inputs, FitResult]:
+    """Fit each of the rival models on the host, and return the best with its result."""
+    k = len(rivals[0].constraints.active)
+
+    def solve_one(inputs: Inputs) -> tuple[Inputs, FitResult]:
+        inputs = _in_slots(inputs)
+        return inputs, solve(key, inputs, encode(inputs), callback)
+
+    solved = [solve_one(rivals[-1])]
+    if len(rivals) > 1 and not leaves_no_room(rivals[0], solved[0][1]):
+        solved.insert(0, solve_one(rivals[0]))
+    best = shortest_message(solved) - len(solved)
+    return rivals[best], publish(trim(solved[best][1], k))
+
+
+def _in_slots(inputs: Inputs) -> Inputs:
+    """Add a few spare components, unless a start or labels give their number."""
     k = len(inputs.constraints.active)
     if inputs.init is None and inputs.batch.log_priors is None and takes_spare_slots(inputs.family):
         active = np.arange(tight_slots(k)) < k
-        inputs = inputs._replace(constraints=inputs.constraints._replace(active=active))
-    return trim(solve(key, inputs, encode(inputs), callback), k)
+        return inputs._replace(constraints=inputs.constraints._replace(active=active))
+    return inputs
 
 
 @program
@@ -68,7 +88,8 @@ def _solve_whole(key: Array, inputs: Inputs) -> FitResult:
         # Invalid data must not hold up the rest of a batch.
         max_iter = jnp.where(inputs.batch.valid.all(), inputs.rule.max_iter, 0)
         inputs = inputs._replace(rule=inputs.rule._replace(max_iter=max_iter))
-    return _solve_in_slots(key, inputs, None)
+    k, inputs = len(inputs.constraints.active), _in_slots(inputs)
+    return trim(solve(key, inputs, encode(inputs)), k)
 
 
 def _adapt_to_member(key: Array, inputs: Inputs) -> tuple[Array, Inputs]:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Encoding, new_cells
+from betajax.cells.fractions import coarsen
 from betajax.data.arguments import refuse_traced
 from betajax.data.batch import Batch, DataFlags
 from betajax.data.chunks import Chunks
@@ -16,11 +17,12 @@ from betajax.em.expectation import expect_rows
 from betajax.fitting.degeneracy import mark_redundant
 from betajax.fitting.driver import add_on_host, over_devices, run_pass_by_pass
 from betajax.fitting.em_state import transfer
-from betajax.fitting.inputs import Inputs, as_resolution, validate
+from betajax.fitting.inputs import Inputs, as_resolution, validate, with_piles
 from betajax.fitting.options import FitOptions
+from betajax.fitting.point_masses import rival_models
 from betajax.fitting.problem import encode
-from betajax.fitting.result import FitResult, finalise
-from betajax.fitting.solve import reach_maximum
+from betajax.fitting.result import FitResult, finalise, publish
+from betajax.fitting.solve import reach_maximum, solve_best
 from betajax.fitting.survey import Survey, read_chunks, survey
 from betajax.mixture import Mixture
 from betajax.mixture.density import sum_log_probs
@@ -37,14 +39,16 @@ def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOption
     seen = survey(
         chunks, encoder, bounds, np.asarray(jax.random.key_data(key)), options.weight_kind
     )
-    inputs, devices = _validate_sample(seen, n_components, options), options.devices or [None]
+    rivals = rival_models(_validate_sample(seen, n_components, options))
+    inputs = rivals[0] if len(rivals) == 1 else solve_best(key, rivals, options.callback)[0]
+    devices = options.devices or [None]
     dtype, flags, placement = seen.rows.dtype, inputs.encoding.flags, Placement.over(devices)
 
     def checked_pieces() -> Iterator[Batch]:
         weight = 0.0
         for _, batch in read_chunks(chunks, encoder, bounds, seen.rows):
             weight += batch.weights.sum()
-            piece = batch._replace(weights=batch.weights / seen.unit)
+            piece = Batch(coarsen(batch.x, inputs.encoding.cells), batch.weights / seen.unit)
             yield placement.put(piece.padded(encoder.padding, len(devices)))
         if not np.isclose(weight, seen.total_weight, rtol=1e-9, atol=0):
             raise ValueError("The source gave other rows when it was read again.")
@@ -67,9 +71,9 @@ def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOption
     state = mark_redundant(problem, state, loss)
     result = finalise(inputs, state, sort, problem.offset)
     if not flags.ties:
-        return result
+        return publish(result)
     exact = inputs.unit * add_up(sum_log_probs, *as_recorded(result.mixture, flags))
-    return result._replace(log_likelihood=jax.device_put(exact))
+    return publish(result._replace(log_likelihood=jax.device_put(exact)))
 
 
 def _validate_sample(seen: Survey, n_components: int, options: FitOptions) -> Inputs:
@@ -78,6 +82,11 @@ def _validate_sample(seen: Survey, n_components: int, options: FitOptions) -> In
     if cells is None:
         steps = as_resolution(options.resolution, seen.rows)
         cells = seen.find_cells(encoder, new_cells(seen.rows, options.data_bounds), steps)
+        sample = seen.checked(encoder, cells)
+        cells = encoder.with_fractions(*sample, cells) if steps is None else cells
+        cells = with_piles(
+            cells, coarsen(sample[0], cells), sample[1], options.fitted_family, options
+        )
     options = options.replace(cells=cells, bounds=None, resolution=None, devices=None)
     options = options.replace(sample_weight=seen.weights / seen.unit, weight_kind="frequency")
     inputs = validate(seen.rows, n_components, options)

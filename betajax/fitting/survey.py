@@ -49,11 +49,16 @@ class Survey(NamedTuple):
     n_values: np.ndarray  # The number of values in each column, with their repeats.
     has_missing: bool
 
-    def find_cells(self, encoder: Encoder, cells: Cells, resolution: Any) -> Cells:
-        """Return the cells: steps from the sample, and edges from the true extremes."""
+    def checked(self, encoder: Encoder, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+        """Return the sample on the unit scale, and how often each of its rows was seen."""
         scaled = check_rows(encoder, self.rows, None, cells).x
         repeats = self.weights if self.frequencies else np.ones(len(scaled))
-        found = encoder.find_cells(scaled, repeats.astype(scaled.dtype), cells, resolution)
+        return scaled, repeats.astype(scaled.dtype)
+
+    def find_cells(self, encoder: Encoder, cells: Cells, resolution: Any) -> Cells:
+        """Return the cells: steps from the sample, and edges from the true extremes."""
+        scaled, repeats = self.checked(encoder, cells)
+        found = encoder.find_cells(scaled, repeats, cells, resolution)
         scaled = scaled if (filled := encoder.fill_implied(scaled, found)) is None else filled
         # An extreme that is in the sample too must not look like a repeated one.
         inner = np.where(
@@ -63,7 +68,8 @@ class Survey(NamedTuple):
         missed = (self.n_values > FEW_VALUES) & ((inner == inner).sum(axis=0) < FEW_VALUES)
         middle = np.where(missed, np.fmax(self.extremes[0], self.extremes[2]), np.nan)
         rows = np.concatenate([self.extremes, inner, [middle] * math.ceil(FEW_VALUES)])
-        return encoder.find_cells(rows, None, cells, found.step * cells.span)
+        again = encoder.find_cells(rows, None, cells, found.step * cells.span)
+        return again._replace(grid=found.grid)
 
 
 def survey(

@@ -13,17 +13,16 @@ from betajax.data.blocks import SINGLE_BLOCK
 from betajax.data.chunks import Chunks
 from betajax.data.precision import in_double_if, needs_double
 from betajax.data.weights import are_frequencies
-from betajax.em.inputs import ModelInputs
 from betajax.families import Beta
 from betajax.families.protocols import Family, Prior, check_family
-from betajax.fitting.criteria import Criteria, score_fit, with_laplace_prior
+from betajax.fitting.criteria import Criteria, with_laplace_prior
 from betajax.fitting.inputs import Inputs, validate
 from betajax.fitting.options import Callback, FitOptions
-from betajax.fitting.problem import encode
-from betajax.fitting.result import FitResult, Status, trim
+from betajax.fitting.point_masses import rival_models, score_result, unless_degenerate
+from betajax.fitting.problem import Problem, encode
+from betajax.fitting.result import FitResult, publish, trim
 from betajax.fitting.solve import solve
 from betajax.mixture.slots import loose_slots
-from betajax.runtime.tracing import AnyArray, to_host
 
 _CRITERIA = (*Criteria._fields, "cv")
 _FOLDS = 5
@@ -143,34 +142,42 @@ def _sweep(
 ) -> Selection:
     # A sweep that may stop early pays for large shapes only if it reaches them.
     slots = [max(sizes) if patience is None else min(max(sizes), loose_slots(k)) for k in sizes]
-    inputs = validate(x, slots[0], options)
-    problem, prior = encode(inputs), with_laplace_prior(options).prior(inputs.unit.dtype)
+    rivals = [
+        (each, encode(each)) for each in rival_models(validate(x, slots[0], options, sweep=True))
+    ]
+    plain = rivals[-1][0]
+    prior = with_laplace_prior(options).prior(plain.unit.dtype)
 
     def assess(size: int, n_slots: int, rough: bool) -> _Candidate:
-        check_size(n_slots, inputs.batch.x)
+        check_size(n_slots, plain.batch.x)
+        return min((assess_model(*each, size, n_slots, rough) for each in rivals), key=_rank)
+
+    def assess_model(
+        inputs: Inputs, problem: Problem, size: int, n_slots: int, rough: bool
+    ) -> _Candidate:
         constraints = inputs.constraints._replace(active=np.arange(n_slots) < size)
         sized = inputs._replace(constraints=constraints)
         if rough:
             rule = sized.rule._replace(tol=np.maximum(sized.rule.tol, _ROUGH_TOL))
             sized = sized._replace(rule=rule, thorough=np.False_)
         result = solve(key, sized, problem._replace(constraints=constraints), options.callback)
-        scores = _score(result, sized, prior)[0]
+        scores = score_result(result, sized, prior)[0]
         if criterion == "cv":
             value = _held_out_loss(key, sized, prior, options.callback)
         else:
             value = getattr(scores, criterion)
         # Among degenerate fits the smallest is the least misleading.
-        usable = int(result.status) != Status.DEGENERATE and np.isfinite(value)
-        return _Candidate((value if usable else np.inf, size), trim(result, size), scores, value)
+        rank = unless_degenerate(value, result), size
+        return _Candidate(rank, publish(trim(result, size)), scores, value)
 
     tried: list[_Candidate] = []
-    best, work = 0, inputs.batch.x.shape[0] * inputs.family.pass_cost(inputs.encoding.flags)
+    best, work = 0, plain.batch.x.shape[0] * plain.family.pass_cost(plain.encoding.flags)
     for size, n_slots in zip(sizes, slots, strict=True):
         beaten = any(sizes[best] < other < size for other in sizes[: len(tried)])
         rough = beaten and work > SINGLE_BLOCK
         candidate = assess(size, n_slots, rough)
         if rough and candidate.rank < tried[best].rank:
-            candidate = min(assess(size, n_slots, rough=False), candidate, key=lambda c: c.rank)
+            candidate = min(assess(size, n_slots, rough=False), candidate, key=_rank)
         tried.append(candidate)
         best = min(range(len(tried)), key=lambda index: tried[index].rank)
         if patience is not None and len(tried) - 1 - best >= patience:
@@ -180,11 +187,8 @@ def _sweep(
     return Selection(fits[best], sizes[best], sizes[: len(fits)], fits, table, losses)
 
 
-def _score(result: FitResult, inputs: Inputs, prior: Prior) -> tuple[Criteria, AnyArray]:
-    """Return the criteria of a fit on the rows of `inputs`, and the log-likelihood."""
-    constraints = inputs.constraints._replace(prior=prior)
-    given = result.mixture, inputs.batch, inputs.encoding.flags, constraints, inputs.unit
-    return to_host(score_fit(ModelInputs(*given)))
+def _rank(candidate: _Candidate) -> tuple[float, int]:
+    return candidate.rank
 
 
 def _held_out_loss(key: Array, inputs: Inputs, prior: Prior, callback: Callback | None) -> float:
@@ -199,7 +203,7 @@ def _held_out_loss(key: Array, inputs: Inputs, prior: Prior, callback: Callback 
     for held_out in _draw_folds(key, weights):
         training = part(1 - held_out)
         result = solve(key, training, encode(training), callback)
-        loss -= float(_score(result, part(held_out), prior)[1])
+        loss -= float(score_result(result, part(held_out), prior)[1])
     return loss
 
 

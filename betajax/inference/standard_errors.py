@@ -28,15 +28,17 @@ _SADDLE = 1.0
 
 
 class StandardErrors(NamedTuple):
-    """Standard errors, shaped like the `weights` and the `params` of the mixture."""
+    """Standard errors, shaped like the mixture's `weights`, `params` and any point `masses`."""
 
     weights: Array
     params: PyTree
+    masses: Array | None = None
 
 
 def count_coordinates(mixture: Mixture) -> int:
     """Return the size of the mixture's information matrix."""
-    return sum(leaf.size for leaf in jax.tree.leaves((mixture.weights, mixture.params)))
+    parts = mixture.weights, mixture.params, mixture.masses
+    return sum(leaf.size for leaf in jax.tree.leaves(parts))
 
 
 @keeps_precision
@@ -114,7 +116,7 @@ def _standard_errors(inputs: ModelInputs, unknown: Array) -> StandardErrors:
 
     def parameters(point: Array) -> StandardErrors:
         moved = constrain(mixture, unravel(point))
-        return StandardErrors(moved.weights, moved.params)
+        return StandardErrors(moved.weights, moved.params, moved.masses)
 
     def error(effects: Array) -> Array:
         loose, firm = (where_leading(part, effects**2, 0).sum(axis=0) for part in (flat, ~flat))

@@ -9,6 +9,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from betajax import families
@@ -19,7 +20,8 @@ from betajax.mixture import Mixture
 from betajax.runtime.tracing import PyTree
 
 FORMAT = "betajax.Mixture"
-VERSION = 1
+VERSION = 2
+_PARTS = ("weights", "params", "cells", "masses")
 _DTYPES = ("float16", "float32", "float64")
 
 
@@ -50,7 +52,7 @@ def save(path: str | os.PathLike[str], mixture: Mixture) -> None:
     document = {"format": FORMAT, "version": VERSION, "family": name}
     if settings := dataclasses.asdict(mixture.family):
         document["settings"] = {field: float(value) for field, value in settings.items()}
-    document |= {part: _encode(getattr(mixture, part)) for part in ("weights", "params", "cells")}
+    document |= _encode_fields({part: getattr(mixture, part) for part in _PARTS})
     try:
         _decode_mixture(document)
     except ValueError as error:
@@ -104,9 +106,13 @@ def _built_in_families() -> dict[str, type[Family]]:
     return {name: kind for name, kind in exported.items() if not inspect.isabstract(kind)}
 
 
+def _encode_fields(fields: dict[str, PyTree]) -> dict[str, Any]:
+    return {name: _encode(field) for name, field in fields.items() if field is not None}
+
+
 def _encode(part: PyTree) -> Any:
     if hasattr(part, "_fields"):
-        return {name: _encode(field) for name, field in part._asdict().items()}
+        return _encode_fields(part._asdict())
     array = np.asarray(part)
     return {"dtype": array.dtype.name, "values": array.tolist()}
 
@@ -124,23 +130,33 @@ def _decode_mixture(document: dict[str, Any]) -> Mixture:
     weights = _decode("weights", document.get("weights"))
     params = _decode("params", document.get("params"), getattr(family, "Params", None))
     cells = _decode("cells", document.get("cells"), Cells)
-    plain = Mixture(family, weights, params).cells
-    for field, found, expected in zip(Cells._fields, cells, plain, strict=True):
-        if found.shape != expected.shape:
-            raise ValueError(f"cells.{field} has shape {found.shape}, not {expected.shape}.")
+    masses = _decode("masses", document["masses"]) if "masses" in document else None
+    shapes = jax.tree.map(np.shape, Mixture(family, weights, params).cells)
+    n_piles = np.shape(cells.piles)[-2:-1]
+    shapes = shapes._replace(
+        coarsened=shapes.step, piles=(*shapes.step, *n_piles, 2), grid=(*shapes.step[:-1], 2)
+    )
+    for field, found, expected in zip(Cells._fields, cells, shapes, strict=True):
+        if found is None:
+            continue
+        if found.shape != expected:
+            raise ValueError(f"cells.{field} has shape {found.shape}, not {expected}.")
+        if field == "piles" and (found > 1).any():
+            raise ValueError("cells.piles holds a value above 1.")
         if field != "bounds" and (found < 0).any():
             raise ValueError(f"cells.{field} holds a negative value.")
     plain_cells(cells.step.shape, cells.bounds.dtype, cells.bounds.tolist())  # Checks the bounds.
-    return Mixture(family, weights, params, cells)
+    return Mixture(family, weights, params, cells, masses=masses)
 
 
 def _decode(name: str, entry: Any, record: Any = None) -> PyTree:
     """Return an array, or a NamedTuple of arrays if `record` gives its class."""
-    keys = ("dtype", "values") if record is None else record._fields
-    if not isinstance(entry, dict) or set(entry) != set(keys):
+    optional = getattr(record, "_field_defaults", {}).keys()
+    keys = [key for key in getattr(record, "_fields", ("dtype", "values")) if key not in optional]
+    if not isinstance(entry, dict) or entry.keys() - optional != set(keys):
         raise ValueError(f"{name} must be an object with the keys {', '.join(keys)}.")
     if record is not None:
-        return record(*(_decode(f"{name}.{key}", entry[key]) for key in keys))
+        return record(**{key: _decode(f"{name}.{key}", field) for key, field in entry.items()})
     if entry["dtype"] not in _DTYPES:
         raise ValueError(f"{name} has dtype {entry['dtype']!r}, not one of {', '.join(_DTYPES)}.")
     # As objects, strings and booleans are not turned into numbers, and ragged rows stay lists.

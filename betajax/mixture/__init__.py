@@ -13,7 +13,7 @@ from betajax.data.arguments import as_leaf
 from betajax.families.protocols import Family, check_family
 from betajax.runtime.tracing import AnyArray, PyTree, certainly, jit_unless_on_host, to_host
 
-_LEAVES = ("weights", "params", "cells")
+_LEAVES = ("weights", "params", "cells", "masses")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -33,6 +33,8 @@ class Mixture:
         How the columns were recorded. `fit` fills it in; by default values are exact.
     bounds : array_like, shape (2,) or (d, 2), optional
         The range of the data, if it is not [0, 1].
+    masses : array_like, shape (K, d, M), optional
+        Each component's probability of a point mass on each of the `piles` in `cells`.
 
     Examples
     --------
@@ -46,6 +48,7 @@ class Mixture:
     weights: AnyArray
     params: PyTree
     cells: Cells
+    masses: AnyArray = None
 
     def __init__(
         self,
@@ -55,6 +58,7 @@ class Mixture:
         cells: Cells | None = None,
         *,
         bounds: Any = None,
+        masses: Any = None,
     ) -> None:
         family, weights = check_family(family), as_leaf(weights)
         params = jax.tree.map(as_leaf, params, is_leaf=lambda node: type(node) in (list, tuple))
@@ -74,7 +78,11 @@ class Mixture:
             cells = plain_cells((*batch, n_columns), first.dtype, bounds)
         elif bounds is not None:
             raise ValueError("Give either cells or bounds: the cells already hold their bounds.")
-        self.__dict__.update(family=family, weights=weights, params=params, cells=cells)
+        if masses is not None:
+            masses = _as_masses(masses, family, weights, cells)
+        self.__dict__.update(
+            zip(_LEAVES, (weights, params, cells, masses), strict=True), family=family
+        )
 
     @property
     def n_components(self) -> int:
@@ -87,7 +95,7 @@ class Mixture:
         return self.cells.step.shape[-1]
 
     def replace(self, **changes: Any) -> Mixture:
-        """Return a copy with other `weights`, `params` or `cells`."""
+        """Return a copy with other `weights`, `params`, `cells` or `masses`."""
         return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:
@@ -95,7 +103,8 @@ class Mixture:
             return f"Mixture({self.family}, {self.weights}, {self.params})"
         with np.printoptions(precision=4, suppress=True, threshold=24, edgeitems=2):
             weights, params = (" ".join(str(v).split()) for v in (self.weights, self.params))
-        return f"Mixture({self.family}, weights={weights}, params={params})"
+            masses = "" if self.masses is None else f", masses={' '.join(str(self.masses).split())}"
+        return f"Mixture({self.family}, weights={weights}, params={params}{masses})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, PyTree]], Family]:
         """Give JAX the leaves."""
@@ -109,9 +118,25 @@ class Mixture:
         return mixture
 
 
-def assemble(family: Family, weights: AnyArray, params: PyTree, cells: Cells) -> Mixture:
+def _as_masses(masses: Any, family: Family, weights: AnyArray, cells: Cells) -> AnyArray:
+    """Return `masses` as a leaf, or raise `ValueError` if they do not suit the other parts."""
+    masses = as_leaf(masses)
+    if family.inflated() is None or cells.piles is None:
+        raise ValueError("masses need cells with piles, and Beta, MultivariateBeta or CopulaBeta.")
+    if masses.shape != (expected := (*weights.shape, *cells.piles.shape[-3:-1])):
+        raise ValueError(f"masses must have shape {expected}; got {masses.shape}.")
+    if certainly(lambda p: (p < 0) | (p.sum(axis=-1, keepdims=True) > 1 + 1e-6), masses):
+        raise ValueError("masses must not be negative, or add up to more than 1 in a column.")
+    if certainly(lambda p, piles: (p > 0) & (piles[..., None, :, :, 1] == 0), masses, cells.piles):
+        raise ValueError("masses must be 0 where a column has no pile.")
+    return masses
+
+
+def assemble(
+    family: Family, weights: AnyArray, params: PyTree, cells: Cells, masses: AnyArray = None
+) -> Mixture:
     """Build a `Mixture` from parts that are known to fit together."""
-    return Mixture.tree_unflatten(family, (weights, params, cells))
+    return Mixture.tree_unflatten(family, (weights, params, cells, masses))
 
 
 def check_mixture(mixture: Any) -> None:

@@ -10,6 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from betajax.mixture import Mixture, assemble
+from betajax.mixture.forms import public_form, working_form
 from betajax.runtime.tracing import PyTree
 
 _LOGIT_RANGE = 60
@@ -24,7 +25,8 @@ class Unconstrained(NamedTuple):
     logits : (K,)
         The logarithms of the weights, up to a constant.
     params : pytree
-        The family's coordinates: for shapes, their logarithms.
+        The family's coordinates: for shapes, their logarithms. With point masses it is a pair, of
+        those and the masses' logits.
     """
 
     logits: Array
@@ -43,6 +45,7 @@ def unconstrain(mixture: Mixture) -> Unconstrained:
     -------
     Unconstrained
     """
+    mixture = working_form(mixture)
     logits = jnp.log(jnp.maximum(mixture.weights, np.finfo(mixture.weights.dtype).tiny))
     return Unconstrained(logits, mixture.family.to_coordinates(mixture.params))
 
@@ -61,7 +64,7 @@ def constrain(like: Mixture, free: Unconstrained) -> Mixture:
     -------
     Mixture
     """
-    return constrain_active(like, free, like.weights != 0)
+    return public_form(constrain_active(working_form(like), free, like.weights != 0))
 
 
 def constrain_active(like: Mixture, free: Unconstrained, active: Array) -> Mixture:

@@ -4,16 +4,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from betajax.cells.fractions import coarsen
 from betajax.data.arguments import as_log_priors
 from betajax.data.batch import Batch, DataFlags
+from betajax.data.intervals import Intervals
 from betajax.data.validation import as_rows, check_rows
 from betajax.data.weights import as_weights, weigh
 from betajax.mixture import Mixture, assemble, cast, check_mixture
+from betajax.mixture.forms import over_intervals, working_form
 from betajax.runtime.tracing import AnyArray, is_traced, may_hold, namespace, to_host
 
 
 class Evaluation(NamedTuple):
-    """A mixture and checked rows in the same dtype, with what those rows may hold."""
+    """A mixture's working form, checked rows in its dtype, and what those rows may hold."""
 
     mixture: Mixture
     batch: Batch
@@ -38,6 +41,8 @@ def read_rows(
     weight that is worth one row. With `as_points`, inner values do not stand for their cells.
     """
     check_mixture(mixture)
+    if isinstance(x, Intervals):
+        mixture, clean = over_intervals(mixture), False
     encoder = mixture.family.encoder
     x = as_rows(encoder, x, mixture.n_columns)
     mixture = cast(mixture, x.dtype)
@@ -46,6 +51,9 @@ def read_rows(
     else:
         weights, unit, _ = weigh(sample_weight, x, weight_kind, need_some=False)
     batch = check_rows(encoder, x, weights, mixture.cells, clean)
+    batch = batch if as_points else batch._replace(x=coarsen(batch.x, mixture.cells))
+    clean, mixture = clean and mixture.masses is None, working_form(mixture)
+    encoder = mixture.family.encoder
     flags = DataFlags() if clean else encoder.find_flags(batch.x, mixture.cells)
     flags = mixture.cells.for_new_rows(flags.untied if as_points else flags)
     if flags.ties:
@@ -70,6 +78,7 @@ def read_recorded(
     if options.get("clean") or (coarse := keep_unresolved_steps(mixture)) is None:
         return points
     encoder, cells = mixture.family.encoder, coarse.cells
+    batch = batch._replace(x=coarsen(batch.x, cells))
     flags = cells.for_new_rows(encoder.find_flags(batch.x, cells))
     return Evaluation(coarse, batch, flags.with_levels(encoder.find_all_levels(batch.x, cells)))
 
@@ -79,7 +88,10 @@ def keep_unresolved_steps(mixture: Mixture) -> Mixture | None:
     family, cells = mixture.family, mixture.cells
     if not may_hold(cells.step > 0):
         return None
-    if not may_hold(unresolved := family.unresolved_columns(mixture.params, cells)):
+    unresolved = family.unresolved_columns(mixture.params, cells)
+    if cells.coarsened is not None:
+        unresolved = unresolved | (cells.coarsened > 0)
+    if not may_hold(unresolved):
         return None
     cells = cells._replace(step=namespace(unresolved).where(unresolved, cells.step, 0))
     return assemble(family, mixture.weights, mixture.params, cells)

@@ -9,9 +9,15 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from betajax.data.arguments import as_floats, as_index
-from betajax.families.core.beta_margins import beta_crossing_logits, beta_quantile_logit, beta_tail
+from betajax.families.core.beta_margins import beta_crossing_logits
 from betajax.families.core.count_margins import count_quantile, count_tail
 from betajax.mixture import Mixture, assemble, cast, check_mixture
+from betajax.mixture.masses import (
+    Margin,
+    covariances_with_masses,
+    means_with_masses,
+    unpiled_shares,
+)
 from betajax.runtime.arrays import is_count, normalise
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, certainly, to_host
@@ -206,17 +212,21 @@ def _in_one_dtype(mixture: Mixture) -> Mixture:
 def _narrow(mixture: Mixture, component: Array | None) -> Mixture:
     """Return the mixture with normalised weights, or only one of its components."""
     mixture = _in_one_dtype(mixture)
-    weights, params = mixture.weights, mixture.params
+    weights, parts = mixture.weights, (mixture.params, mixture.masses)
     if component is not None:
         weights = jnp.ones(1, weights.dtype)
-        params = jax.tree.map(lambda leaf: jnp.take(leaf, component, axis=0)[None], params)
-    return assemble(mixture.family, normalise(weights), params, mixture.cells)
+        parts = jax.tree.map(lambda leaf: jnp.take(leaf, component, axis=0)[None], parts)
+    return assemble(mixture.family, normalise(weights), parts[0], mixture.cells, parts[1])
+
+
+def _unit_means(mixture: Mixture) -> Array:
+    return means_with_masses(mixture, mixture.family.means(mixture.params))
 
 
 @program
 def _mean(mixture: Mixture, component: Array | None, total: Array | None) -> Array:
     mixture = _narrow(mixture, component)
-    unit = (mixture.weights[:, None] * mixture.family.means(mixture.params)).sum(axis=0)
+    unit = (mixture.weights[:, None] * _unit_means(mixture)).sum(axis=0)
     if total is not None:
         return total.astype(unit.dtype) * unit
     return mixture.cells.low + mixture.cells.span * unit
@@ -228,7 +238,8 @@ def _covariance(
 ) -> Array:
     mixture = _narrow(mixture, component)
     family, weights, params = mixture.family, mixture.weights, mixture.params
-    means, within = family.means(params), family.covariances(params)
+    means = _unit_means(mixture)
+    within = covariances_with_masses(mixture, family.means(params), family.covariances(params))
     offsets = means - (weights[:, None] * means).sum(axis=0, keepdims=True)
     between = offsets[:, :, None] * offsets[:, None]
     if total is None:
@@ -262,10 +273,15 @@ def _answer(
     mixture = _narrow(mixture, component)
     weights, d = mixture.weights, mixture.n_columns
 
-    def about_values(shapes: Array, x: Precise, bounds: Precise) -> Array:
-        if question == "ppf":
-            return _from_logit(beta_quantile_logit(weights, shapes, locate(x)), bounds.head)
-        return beta_tail(weights, shapes, locate(x, bounds), question == "sf")
+    def about_values(margin: Margin, x: Precise, bounds: Precise) -> Array:
+        if question != "ppf":
+            return margin.tail(locate(x, bounds), question == "sf")
+        logit, pile = margin.quantile(locate(x))
+        smooth, (low, high) = _from_logit(logit, bounds.head), bounds.head
+        if pile is None:
+            return smooth
+        on_pile = jnp.where(pile == 1, high, low + (high - low) * jnp.nan_to_num(pile))
+        return jnp.where(jnp.isnan(pile), smooth, on_pile)
 
     def about_counts(shapes: Array, x: Precise, totals: Array) -> Array:
         valid = is_count(totals)
@@ -284,13 +300,13 @@ def _answer(
     def columns(values: Array) -> Array:
         return jnp.broadcast_to(values, shape).reshape(-1, d).T.astype(dtype)
 
-    shapes = mixture.family.marginal_shapes(mixture.params).swapaxes(0, 1)
+    margins = Margin.of_each_column(mixture)
     if totals is None:
-        answers = jax.vmap(about_values)(shapes, jax.tree.map(columns, x), bounds)
+        answers = jax.vmap(about_values)(margins, jax.tree.map(columns, x), bounds)
     else:
         # With one total, all the rows share one table of probabilities.
         totals = columns(totals) if totals.ndim else jnp.full((d, 1), totals, dtype)
-        answers = jax.vmap(about_counts)(shapes, jax.tree.map(columns, x), totals)
+        answers = jax.vmap(about_counts)(margins.shapes, jax.tree.map(columns, x), totals)
     return answers.T.reshape(shape)
 
 
@@ -308,11 +324,12 @@ def _answer_shape(points: tuple[int, ...], totals: tuple[int, ...], d: int) -> t
 def _thresholds(mixture: Mixture, column: Array) -> Array:
     mixture = _in_one_dtype(mixture)
     shapes = jnp.take(mixture.family.marginal_shapes(mixture.params), column, axis=1)
-    logits, exists = beta_crossing_logits(mixture.weights, shapes)
+    weights = mixture.weights * jnp.take(unpiled_shares(mixture), column, axis=1)
+    logits, exists = beta_crossing_logits(weights, shapes)
     return jnp.where(exists, _from_logit(logits, mixture.cells.bounds[column]), jnp.nan)
 
 
 @program
 def component_means(mixture: Mixture) -> Array:
     """Return each component's mean in the user's units, (K, d)."""
-    return mixture.cells.to_units(mixture.family.means(mixture.params))
+    return mixture.cells.to_units(_unit_means(mixture))

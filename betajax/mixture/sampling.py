@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from betajax.data.arguments import check_count, check_key
 from betajax.data.blocks import draw_rows
 from betajax.mixture import Mixture, check_mixture
+from betajax.mixture.masses import draw_masses
 from betajax.runtime.compiled import program
 
 
@@ -57,6 +58,7 @@ def _sample(
         label_key, row_key = jax.random.split(key)
         labels = jax.random.choice(label_key, mixture.n_components, (size,), p=mixture.weights)
         x = mixture.family.sample_from(row_key, mixture.params, labels, totals)
+        x = draw_masses(jax.random.fold_in(row_key, 1), mixture, labels, x)
         x = jnp.where(jnp.isfinite(mixture.weights.sum()), x, jnp.nan)
         return mixture.family.encoder.from_unit_scale(x, mixture.cells), labels
 

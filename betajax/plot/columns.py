@@ -2,16 +2,17 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 from scipy import stats
 
-from betajax.cells.geometry import at_edges, rounding_width
+from betajax.cells.fractions import coarsen
+from betajax.cells.geometry import at_edges, on_piles, rounding_width
 from betajax.data.arguments import as_column, check_count
 from betajax.families import Beta, BetaBinomial
 from betajax.mixture import Mixture, marginals
+from betajax.mixture.masses import list_masses, unpiled_shares
 from betajax.plot.inputs import (
     MARGIN,
     Model,
@@ -26,7 +27,7 @@ from betajax.plot.inputs import (
 class _Column(NamedTuple):
     """One column's observed values on the unit scale, and for counts their numbers of trials."""
 
-    values: np.ndarray
+    values: np.ndarray  # (N,), or (N, 2) for `Intervals`.
     weights: np.ndarray
     totals: np.ndarray | None
 
@@ -43,8 +44,9 @@ def histogram(
 ) -> Axes:
     """Draw one column's histogram under the mixture's density, its components and its thresholds.
 
-    A pile at an edge that would flatten the rest is cut off, and labelled with its share. For
-    counts, the bars are the observed shares and the curves are the probabilities behind them.
+    A pile at an edge that would flatten the rest is cut off, and labelled with its share. A point
+    mass is a pin, labelled with its probability. For counts, the bars are the observed shares and
+    the curves are the probabilities behind them.
 
     Parameters
     ----------
@@ -73,10 +75,11 @@ def histogram(
     a, b = margin.params[:, 0].T[..., None]
     quantiles = stats.beta.ppf(np.linspace(0.001, 0.999, 200), a, b)
     data = None if x is None else _column(mixture, x, column, sample_weight)
-    start, stop = _window(quantiles if data is None else data.values)
+    piles = [(value - low) / span for _, value in list_masses(margin)]
+    start, stop = _window(np.append(quantiles if data is None else data.values, piles))
     grid = np.union1d(np.linspace(start, stop, 500), quantiles)
     grid = grid[(grid >= max(start, MARGIN * stop)) & (grid <= min(stop, 1 - MARGIN * (1 - start)))]
-    curves = margin.weights[:, None] * stats.beta.pdf(grid, a, b) / span
+    curves = margin.weights[:, None] * unpiled_shares(margin) * stats.beta.pdf(grid, a, b) / span
     total = curves.sum(axis=0)
     inner = np.minimum(grid, 1 - grid) > (stop - start) / bins
     # The interior sets the height, since a density may be infinite at an edge.
@@ -88,11 +91,15 @@ def histogram(
         if data.totals is not None and np.ptp(data.totals) == 0:
             step = 1 / data.totals[0]
         edges = _bin_edges(data.values, start, stop, bins, step)
-        shares = np.histogram(data.values, edges, weights=data.weights)[0]
-        top = _draw_bars(ax, low + span * edges, shares, top)
+        top = _draw_bars(ax, low + span * edges, _shares_in_bins(data, edges), top)
     for k, curve in enumerate(curves):
         ax.plot(low + span * grid, curve, color=f"C{k}", label=f"component {k}")
     ax.plot(low + span * grid, total, color="black", linewidth=1, label="mixture")
+    for i, ((_, value), masses) in enumerate(list_masses(margin).items()):
+        height, label = 0.8 * top, None if i else "point mass"
+        ax.plot([value] * 2, [0, height], "k-o", markevery=[1], lw=1, clip_on=False, label=label)
+        text = f"{100 * margin.weights @ masses:.2g}%"
+        ax.annotate(text, (value, height), (0, 6), textcoords="offset points", ha="center")
     cuts = np.asarray(marginals.thresholds(margin))
     for i, cut in enumerate(cuts[np.isfinite(cuts)]):
         ax.axvline(cut, color="0.3", linestyle=":", label=None if i else "threshold")
@@ -134,7 +141,8 @@ def pp(
     margin, data = _margin(mixture, column), _column(mixture, x, column, sample_weight)
     if data.totals is None:
         ends = _cell_ends(mixture, column, data.values)
-        found = marginals.cdf(Mixture(Beta(), margin.weights, margin.params), ends.ravel())
+        on_unit_scale = margin.cells._replace(bounds=np.array([[0.0, 1.0]]))
+        found = marginals.cdf(margin.replace(cells=on_unit_scale), ends.ravel())
     else:
         counts = np.round(data.values * data.totals)
         margin = Mixture(BetaBinomial(), margin.weights, margin.params)
@@ -156,12 +164,13 @@ def _margin(mixture: Mixture, column: int) -> Mixture:
     """Return one column's marginal distribution, or for counts that of their probability."""
     shapes = np.asarray(mixture.family.marginal_shapes(mixture.params), float)[:, [column]]
     weights = mixture.weights / mixture.weights.sum(dtype=float)
-    return Mixture(Beta(), weights, shapes, bounds=mixture.cells.bounds[column])
+    masses = None if mixture.masses is None else mixture.masses[:, [column]]
+    return Mixture(Beta(), weights, shapes, mixture.cells.columns([column]), masses=masses)
 
 
 def _column(mixture: Mixture, x: Any, column: int, sample_weight: Any) -> _Column:
     values, weights, totals = unit_rows(mixture, x, sample_weight)
-    seen = ~np.isnan(values[:, column]) & (weights > 0)
+    seen = ~np.isnan(np.atleast_3d(values)[:, column, 0]) & (weights > 0)
     if not seen.any():
         raise ValueError(f"Column {column} has no values to draw.")
     shares = weights[seen] / weights[seen].sum(dtype=float)
@@ -170,12 +179,27 @@ def _column(mixture: Mixture, x: Any, column: int, sample_weight: Any) -> _Colum
 
 def _cell_ends(mixture: Mixture, column: int, values: np.ndarray) -> np.ndarray:
     """Return the lower and the upper end of each value's cell, (2, N)."""
-    cells = jax.tree.map(lambda leaf: leaf[[column]], mixture.cells)
+    if values.ndim == 2:
+        return np.where(
+            values[:, 0] < values[:, 1], values.T, _cell_ends(mixture, column, values[:, 0])
+        )
+    cells = mixture.cells.columns([column])
+    values = coarsen(values[:, None], cells)[:, 0]
     lower, upper = at_edges(values[None], cells)
     widths = np.maximum(cells.width[0], rounding_width(values.dtype))
     ends = values + cells.step * np.array([[-0.5], [0.5]])
     ends = np.clip(ends, cells.reach[0, 0], 1 - cells.reach[0, 1])
-    return np.where(lower, [[0], [widths[0]]], np.where(upper, [[1 - widths[1]], [1]], ends))
+    if mixture.masses is not None:
+        ends[0] -= 1e-5 * on_piles(values[None], cells).any(axis=(0, 1))  # To just below the mass.
+    return np.where(lower, [[-1], [widths[0]]], np.where(upper, [[1 - widths[1]], [1]], ends))
+
+
+def _shares_in_bins(data: _Column, edges: np.ndarray) -> np.ndarray:
+    """Return the share of the data between `edges`. An interval is spread evenly."""
+    low, high = np.atleast_2d(data.values.T)[[0, -1]]
+    wide = low < high
+    below = [data.weights[wide] @ ((e - low[wide]) / (high - low)[wide]).clip(0, 1) for e in edges]
+    return np.histogram(low[~wide], edges, weights=data.weights[~wide])[0] + np.diff(below)
 
 
 def _window(values: np.ndarray) -> tuple[float, float]:

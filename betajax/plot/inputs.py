@@ -13,6 +13,7 @@ from betajax.data.weights import as_weights
 from betajax.fitting.result import FitResult
 from betajax.inference.selection import Selection
 from betajax.mixture import Mixture, check_mixture
+from betajax.mixture.forms import reading
 from betajax.mixture.prediction import mixture_in
 from betajax.runtime.tracing import to_host
 
@@ -76,8 +77,11 @@ def family_rows(mixture: Mixture, x: Any, trials: Any) -> Any:
 def unit_rows(
     mixture: Mixture, x: Any, sample_weight: Any = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Return checked values on the unit scale, (N, d), their weights, and any numbers of trials."""
-    encoder = mixture.family.encoder
+    """Return checked values on the unit scale, (N, d), their weights, and any numbers of trials.
+
+    `Intervals` have their two limits on a last axis.
+    """
+    encoder = reading(x, mixture.family).encoder
     x = as_rows(encoder, x.toarray() if is_sparse(x) else x, mixture.n_columns)
     batch = check_rows(encoder, x, as_weights(sample_weight, x, need_some=True), mixture.cells)
     values, trials = encoder.proportions(batch.x)

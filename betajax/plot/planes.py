@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from betajax.data.arguments import as_column
 from betajax.mixture import Mixture
 from betajax.mixture.density import log_prob, responsibilities
+from betajax.mixture.masses import unpiled_shares
 from betajax.mixture.sampling import sample
 from betajax.plot.inputs import (
     MARGIN,
@@ -38,7 +39,7 @@ def contours(
 ) -> Axes:
     """Draw the joint density of two columns over the points, coloured by likeliest component.
 
-    The contours enclose the densest 25%, 50%, 80% and 95% of the mixture.
+    The contours enclose the densest 25%, 50%, 80% and 95% of the mixture outside any point masses.
 
     Parameters
     ----------
@@ -67,7 +68,8 @@ def contours(
     low, span = mixture.cells.low[pair], mixture.cells.span[pair]
     # A column that is marked as constant is left out of the density.
     others = np.where(np.isin(np.arange(d), pair)[:, None], 0, 1 + latent.cells.constant)
-    latent = latent.replace(cells=latent.cells._replace(constant=others))
+    smooth = latent.weights * unpiled_shares(mixture)[:, pair].prod(axis=1)
+    latent = latent.replace(weights=smooth, cells=latent.cells._replace(constant=others))
 
     def rows(square: np.ndarray) -> np.ndarray:
         full = np.full((len(square), d), 0.5)
@@ -150,7 +152,7 @@ def _draw_plane(
     gives a row's place on the axes.
     """
     if x is not None:
-        values = unit_rows(mixture, x)[0]
+        values = np.atleast_3d(unit_rows(mixture, x)[0]).mean(axis=2)
         shown = np.random.default_rng(0).permutation(len(values))[:_MOST_POINTS]
         labels = np.asarray(responsibilities(mixture, x)).argmax(axis=1)[shown]
         colours = [f"C{label}" for label in labels]

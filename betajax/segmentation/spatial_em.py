@@ -103,7 +103,7 @@ def _label_patches(
     start = as_rows(smooth(features, radius=radius / 2)) if strength else x
     cells = find_cells(x, family=family, sample_weight=weights, resolution=FEATURE_STEP)
     options: dict[str, Any] = {"sample_weight": weights, "cells": cells, "tol": _TOL_PER_PATCH * n}
-    mixture = fit(key, start, n_segments, family=family, **options).mixture
+    mixture = fit(key, start, n_segments, family=family, point_masses=False, **options).mixture
     # An even prior lets this call share its compiled program with those below.
     prior = np.ones((len(x), n_segments))
     probabilities = as_grid(responsibilities(mixture, start, row_prior=prior))

@@ -15,10 +15,16 @@ from betajax.families.beta import AveragedBeta
 from betajax.families.copula import gaussian, normal_scores
 from betajax.families.copula.costs import CopulaCosts
 from betajax.families.copula.density import CopulaTables, copula_log_densities, tabulate_copula
-from betajax.families.copula.encoder import AveragedCopulaEncoder, CopulaEncoder, CopulaFeatures
+from betajax.families.copula.encoder import (
+    AveragedCopulaEncoder,
+    CopulaEncoder,
+    CopulaFeatures,
+    IntervalCopulaEncoder,
+)
 from betajax.families.copula.scoring_step import scoring_step
 from betajax.families.core.continuous import Natural
 from betajax.families.core.layouts import fitted_groups
+from betajax.families.inflated import Inflated
 from betajax.families.protocols import Costs, Family, GradientStep, Prior, SearchHints
 from betajax.runtime.tracing import AnyArray, PyTree
 
@@ -159,6 +165,18 @@ class CopulaBeta(Family):
         """Return the form that maximises the lower bound."""
         return AveragedCopulaBeta(self.shrinkage)
 
+    def inflated(self) -> Family | None:
+        """Return the form with point masses."""
+        return Inflated(self, dependent=True)
+
+    def over_intervals(self) -> Family:
+        """Return the form that reads `Intervals`."""
+        return IntervalCopulaBeta(self.shrinkage)
+
+    def margin_terms(self, natural: _Terms) -> Natural:
+        """Return the shapes and −log B of each column's margin, from the natural terms."""
+        return natural[0]
+
     def start(
         self, features: CopulaFeatures, responsibilities: Array, weights: Array, encoding: Encoding
     ) -> CopulaParams:
@@ -207,10 +225,6 @@ class CopulaBeta(Family):
         margins = None if sums is None else sums[0]
         return CopulaParams(_MARGINS.free_coordinates(params.shapes, cells, margins), pairs)
 
-    def advice(self, params: CopulaParams, cells: Cells) -> str:
-        """Give the advice that the margins would."""
-        return _MARGINS.advice(params.shapes, cells)
-
     def describe_constants(self, params: CopulaParams, cells: Cells) -> CopulaParams:
         """Make a constant column a narrow Beta that is independent of the others."""
         shapes = _MARGINS.describe_constants(params.shapes, cells)
@@ -255,6 +269,19 @@ class AveragedCopulaBeta(CopulaBeta):
     def unresolved_columns(self, params: CopulaParams, cells: Cells) -> AnyArray:
         """Predict from points in every column."""
         return False
+
+
+class IntervalCopulaBeta(CopulaBeta):
+    """`CopulaBeta` for rows of `Intervals`."""
+
+    encoder = IntervalCopulaEncoder("CopulaBeta")  # type: ignore[assignment]
+
+    def inflated(self) -> None:
+        """Have no point masses."""
+
+    def as_shown(self, params: CopulaParams, cells: Cells) -> tuple[Family, CopulaParams, None]:
+        """Return `CopulaBeta`."""
+        return CopulaBeta(self.shrinkage), params, None
 
 
 def _unconstrain(params: CopulaParams) -> CopulaParams:

@@ -56,7 +56,7 @@ def tabulate_copula(
             score(*map(jnp.hstack, zip(ends, nodes, strict=True))), [2], axis=-1
         )
         offsets = -normalisers[1, ..., None] - jnp.log(widths)[None]
-        edges = gaussian.Edges(jnp.where(lower, at_ends, -at_ends), offsets)
+        edges = gaussian.Edges(jnp.where(lower, at_ends, -at_ends), offsets, -normalisers[0])
     else:
         at_nodes, edges = score(*nodes), None
     table = score_tables.tabulate(at_nodes)
@@ -124,7 +124,7 @@ def _over_boxes(tables: CopulaTables, boxes: Boxes, logs: Array) -> Array:
     margins = dot(tables.margins[0], logs * points.repeat(2, axis=0))
     margins += dot(tables.normalisers[0], used) - dot(tables.normalisers[1], used - points)
     correlation = tables.dependence.correlation
-    return margins + log_box(correlation, ends, boxes.sides, boxes.points, boxes.sweeps)
+    return margins + log_box(correlation, ends, *boxes[2:])
 
 
 def _margin_changes(shapes: Array, spreads: Array) -> Array:

@@ -22,6 +22,8 @@ from betajax.data.batch import DataFlags
 from betajax.data.blocks import SINGLE_BLOCK
 from betajax.families.beta import AveragedBetaEncoder
 from betajax.families.copula import score_tables
+from betajax.families.copula.gaussian import ABSENT
+from betajax.families.core.interval_encoder import IntervalEncoder
 from betajax.runtime.tracing import AnyArray, PyTree, certainly
 
 _LEAST_INTERVAL = 2e-3
@@ -36,6 +38,7 @@ class Boxes(NamedTuple):
     sides: Array
     points: Array
     sweeps: Array
+    halved: Array | None
 
 
 class CopulaFeatures(NamedTuple):
@@ -45,7 +48,7 @@ class CopulaFeatures(NamedTuple):
     values: Array
     places: score_tables.Places | None
     """None for so few rows that their scores are computed without a table."""
-    sides: Array | None  # For the lower bound: −1 in the lower edge cell, 1 in the upper, else 0.
+    sides: Array | None  # For the lower bound. See `censored_log_copula`.
     spreads: Array | None  # (2, d, B): the `relative_spreads`, unless the lower bound will do.
     boxes: Boxes | None
 
@@ -63,15 +66,20 @@ class CopulaEncoder(AveragedBetaEncoder):
         """Look for edge values, missing values, steps and levels."""
         flags = super().find_flags(x, cells)
         few_levels = certainly(score_tables.has_few_levels, x, cells)
-        wide = flags.edges or flags.missing or has_coarse_column(cells)
-        return dataclasses.replace(flags, few_levels=few_levels, wide=wide)
+        coarse = has_coarse_column(cells)
+        wide = flags.edges or flags.missing or coarse
+        return dataclasses.replace(flags, few_levels=few_levels, wide=wide, coarse=coarse)
+
+    def with_missing(self, flags: DataFlags) -> DataFlags:
+        """Integrate over the missing values."""
+        return dataclasses.replace(flags, missing=True, wide=True)
 
     def search_flags(self, encoding: Encoding) -> DataFlags | None:
-        """Search with a lower bound, which has no term for missing values."""
+        """Search with a lower bound, unless values are missing, where it is loose."""
         flags = encoding.flags
         if flags.is_linear or flags.missing or flags.rough:
             return None
-        return dataclasses.replace(flags, wide=False, rough=True)
+        return dataclasses.replace(flags, wide=False, coarse=False, rough=True)
 
     def row_order(self, x: np.ndarray, encoding: Encoding) -> np.ndarray | None:
         """Put the rows with edge values last, so that few blocks have any."""
@@ -92,6 +100,8 @@ class CopulaEncoder(AveragedBetaEncoder):
         spreads = relative_spreads(values, inside, cells) if sloped else None
         if not (flags.wide or (flags.exact and flags.ties)):
             sides_or_none = sides if flags.edges else None
+            if flags.missing:
+                sides_or_none = jnp.where(cells.varies[:, None] & ~observed, ABSENT, sides)
             return CopulaFeatures(margins, values, places, sides_or_none, spreads, None), offset
 
         boxes, widths = _as_boxes(values, sides, observed, encoding)
@@ -122,6 +132,34 @@ class AveragedCopulaEncoder(CopulaEncoder):
         return dataclasses.replace(flags, missing=False, wide=False, rough=True)
 
 
+class IntervalCopulaEncoder(IntervalEncoder, AveragedBetaEncoder):
+    """Reads `Intervals` as boxes."""
+
+    def embed(self, features: PyTree, weights: Array, encoding: Encoding) -> Array:
+        """Return the points that independent columns would have."""
+        return super().embed(features.margins, weights, encoding)
+
+    def features(self, x: Array, encoding: Encoding) -> tuple[CopulaFeatures, Array]:
+        """Return the rough features of the margins, and a box for every row."""
+        flags = encoding.flags
+        low, high, points, intervals, rough, offset = self.limits(x, encoding, _LEAST_INTERVAL)
+        sides = jnp.where(intervals & (low == 0), -1, jnp.where(intervals & (high == 1), 1, 0))
+        ends = jnp.where(points[None], (low + high)[None] / 2, jnp.stack([low, high]))
+        # An interval from bound to bound is a missing value, whose probability is 1.
+        intervals &= (low > 0) | (high < 1)
+        ends = logit(jnp.where((ends > 0) & (ends < 1), ends, self.padding))
+        places = tuple(score_tables.locate_logits(end, flags) for end in jnp.unstack(ends))
+        sweeps, marked = jnp.stack([points, intervals]), jnp.ones(len(x), bool)
+        halved = _halved(sweeps, DataFlags(coarse=True))
+        boxes = Boxes(marked, places, sides.astype(x.dtype), points, sweeps, halved)
+        return CopulaFeatures(rough, low, places[0], None, None, boxes), offset
+
+
+def _halved(sweeps: Array, flags: DataFlags) -> Array | None:
+    """Mark each row's first wide interval, if most rows may have several."""
+    return sweeps[1] & (sweeps[1].cumsum(axis=0, dtype=jnp.int32) == 1) if flags.coarse else None
+
+
 def _as_boxes(x: Array, sides: Array, observed: Array, encoding: Encoding) -> tuple[Boxes, Array]:
     """Return the rows as boxes, and the widths of their intervals, (d, B)."""
     cells, flags = encoding
@@ -140,4 +178,6 @@ def _as_boxes(x: Array, sides: Array, observed: Array, encoding: Encoding) -> tu
     wide = at_edge | (step > COARSE_STEP)[:, None]
     sweeps = jnp.stack([observed & ~wide, observed & wide])
     marked = cells.varies[:, None] & (wide | ~observed | ((step > 0)[:, None] & flags.exact))
-    return Boxes(marked.any(axis=0), ends, sides, inside & (half == 0), sweeps), widths
+    return Boxes(
+        marked.any(axis=0), ends, sides, inside & (half == 0), sweeps, _halved(sweeps, flags)
+    ), widths

@@ -10,6 +10,9 @@ from jax import Array
 from betajax.families.copula.normal_scores import normal_tail
 from betajax.families.core.marked_rows import on_marked_rows, zero_unless
 
+ABSENT = 2
+"""Marks a missing value among the sides of a row."""
+
 _FEW_ROWS = 1152
 _FEW_COLUMNS = 4
 
@@ -70,12 +73,14 @@ class Edges(NamedTuple):
 
     depths: Array  # The score at the cell's end, with the sign that makes its probability Φ(depth).
     offsets: Array  # What a row in the cell adds to the log-density, besides log Φ.
+    absence: Array  # (K, d): what a missing value adds instead.
 
 
 def censored_log_copula(dependence: Dependence, edges: Edges, scores: Array, sides: Array) -> Array:
     """Return `log_copula`, (K, B), with the censored scores integrated over their edge cells.
 
-    `sides`, (d, B), is −1 in the lower cell, 1 in the upper one and 0 elsewhere.
+    `sides`, (d, B), is −1 in the lower cell, 1 in the upper one, `ABSENT` for a missing value and 0
+    elsewhere.
     """
     if sides.shape[1] <= _FEW_ROWS:
         return _integrate(dependence, edges, scores, sides)
@@ -99,15 +104,16 @@ def _integrate(dependence: Dependence, edges: Edges, scores: Array, sides: Array
     def by_side(pairs: Array) -> Array:
         return jnp.where(sides < 0, pairs[..., :1], pairs[..., 1:])
 
-    sides = sides[None]
-    censored = sides != 0
+    censored, absent = sides[None] != 0, sides[None] == ABSENT
+    sides = jnp.where(absent, 0, sides[None])
     scores = jnp.where(censored, sides * by_side(normal_tail(edges.depths)[1]), scores)
     precisions = 1 + dependence.excess[..., None]
     spreads = jax.lax.rsqrt(precisions)
     centres = scores - (scores + couple(dependence.coupling, scores)) / precisions
     log_masses, shifts = normal_tail((by_side(edges.depths) + sides * centres) / spreads)
     scores = jnp.where(censored, centres + sides * spreads * shifts, scores)
-    terms = by_side(edges.offsets + jnp.log(spreads)) + log_masses + (shifts**2 - scores**2) / 2
+    in_cell = by_side(edges.offsets) + log_masses + shifts**2 / 2
+    terms = jnp.where(absent, edges.absence[..., None], in_cell) + jnp.log(spreads) - scores**2 / 2
     return log_copula(dependence, scores) + jnp.where(censored, terms, 0).sum(axis=1)
 
 

@@ -17,9 +17,17 @@ _FALL = 20.0
 
 def log_mean_ratio(a: Array, b: Array, x: Array, half: Array) -> Array:
     """Return the log of the mean density over `x` ± `half`, less the log-density at `x`."""
-    sides = np.array([-1, 1], x.dtype).reshape(2, *[1] * x.ndim)
-    shifts = sides * half[None]
+    shifts = jnp.stack([-half, half])
     ends = jnp.log1p(shifts / x[None]) - jnp.log1p(-shifts / (1 - x[None]))
+    return log_logit_integral(a, b, x, ends, x * (1 - x) / (2 * half))
+
+
+def log_logit_integral(a: Array, b: Array, x: Array, ends: Array, scale: Array | int = 1) -> Array:
+    """Return the log of `scale` times the integral between two moves of the logit, (2, …).
+
+    The integrand is xᵃ·(1 − x)ᵇ over its value at `x`.
+    """
+    sides = np.array([-1, 1], x.dtype).reshape(2, *[1] * x.ndim)
     window = _window(*jax.lax.stop_gradient((a[None], b[None], x[None], ends)), sides)
     start, end = jnp.clip(window, ends[:1], ends[1:])
     places, weights = (
@@ -30,7 +38,7 @@ def log_mean_ratio(a: Array, b: Array, x: Array, half: Array) -> Array:
     terms = _log_integrand(a[None], b[None], x[None], moves)
     top = jax.lax.stop_gradient(terms.max(axis=0))
     mean = (weights * jnp.exp(terms - top[None])).sum(axis=0)
-    return top + jnp.log(mean * (end - start) * x * (1 - x) / (2 * half))
+    return top + jnp.log(mean * (end - start) * scale)
 
 
 def _log_integrand(a: Array, b: Array, x: Array, move: Array) -> Array:

@@ -19,16 +19,18 @@ from betajax.cells.geometry import (
 )
 from betajax.data.batch import DataFlags
 from betajax.data.blocks import SINGLE_BLOCK
+from betajax.families.core.continuous import Natural
 from betajax.families.core.continuous_encoder import Logs
 from betajax.families.core.draws import log_gamma
 from betajax.families.core.joint import JointEncoder, JointFamily, JointFeatures, Slopes
 from betajax.families.core.layouts import Layout, against_the_rest
 from betajax.families.core.marked_rows import zero_unless
 from betajax.families.core.shapes import MAX_SHAPE, MIN_SHAPE
+from betajax.families.inflated import Inflated
 from betajax.families.multivariate_beta import wide_cells
 from betajax.families.multivariate_beta.covariance import shared_gamma_covariances
 from betajax.runtime.tracing import AnyArray, PyTree, may_hold, namespace, possibly
-from betajax.special.gamma import lgamma
+from betajax.special.gamma import lgamma, log_normaliser
 
 _FEW_COLUMNS = 4
 
@@ -65,8 +67,12 @@ class MultivariateBetaEncoder(JointEncoder):
         ones = may_hold(cells.reach[:, 1] > 0) or (
             flags.edges and possibly(lambda x, cells: at_edges(x.T, cells)[1], x, cells)
         )
-        wide = ones or has_coarse_column(cells) or (flags.edges and flags.missing)
-        return dataclasses.replace(flags, wide=wide)
+        flags = dataclasses.replace(flags, wide=ones or has_coarse_column(cells))
+        return self.with_missing(flags) if flags.missing else flags
+
+    def with_missing(self, flags: DataFlags) -> DataFlags:
+        """Integrate over zeros beside the missing values."""
+        return dataclasses.replace(flags, missing=True, wide=flags.wide or flags.edges)
 
     def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
         """Find the inner values whose cells are wide."""
@@ -185,6 +191,15 @@ class MultivariateBeta(JointFamily):
     def pass_cost(self, flags: DataFlags) -> float:
         """Allow for the nodes of the integral over wide cells."""
         return 30 if flags.wide else 1
+
+    def inflated(self) -> Inflated:
+        """Return the form with point masses."""
+        return Inflated(self, dependent=True)
+
+    def margin_terms(self, natural: Natural) -> Natural:
+        """Return the shapes and −log B of each column's margin, from the natural terms."""
+        pairs = self.layout.marginal_shapes(natural.parts[:, 0])
+        return Natural(pairs, -log_normaliser(pairs))
 
     def log_pooling(self, absent: Array, present: Array) -> Array:
         """Leave the absent parts out of the sum of the shapes."""

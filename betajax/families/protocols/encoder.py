@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
-from betajax.data.batch import DataFlags
+from betajax.cells.repeats import merge_repeats
+from betajax.data.batch import Batch, DataFlags
 from betajax.data.tables import is_sparse
 from betajax.data.validation import Rule
 from betajax.runtime.static import Static
@@ -65,6 +66,10 @@ class Encoder(Static, abc.ABC):
         """Return `cells`, completed from training rows that were each seen `repeats` times."""
         return cells
 
+    def with_fractions(self, x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> Cells:
+        """Return `cells` in which any columns of fractions k/n with varying n are coarsened."""
+        return cells
+
     def fill_implied(self, x: AnyArray, cells: Cells) -> AnyArray | None:
         """Return `x` with any missing values that their rows imply, for finding the edge cells."""
         return None
@@ -72,6 +77,10 @@ class Encoder(Static, abc.ABC):
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
         """Return what `x` may hold."""
         return DataFlags()
+
+    def with_missing(self, flags: DataFlags) -> DataFlags:
+        """Return the flags that the same rows would have if some of their values were missing."""
+        return dataclasses.replace(flags, missing=True)
 
     def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
         """Return the `levels` of rows with ties, if the family can integrate over their cells."""
@@ -90,6 +99,10 @@ class Encoder(Static, abc.ABC):
         return None
 
     # Features
+
+    def merge_repeats(self, batch: Batch, cells: Cells) -> Batch | None:
+        """Return concrete rows with the equal ones merged, or None if that does not pay."""
+        return merge_repeats(batch, cells)
 
     def pack(self, x: Any) -> Any:
         """Return the form of a valid NumPy or SciPy table that is quickest to encode."""

@@ -92,6 +92,18 @@ class Family(Static, Parametrisation, Moments):
         """Return the form of this family that takes the mean log-density over every cell."""
         return self
 
+    def inflated(self) -> Family | None:
+        """Return the form of this family that has point masses, if there is one."""
+        return None
+
+    def over_intervals(self) -> Family:
+        """Return the form of this family that reads `Intervals`, or raise `ValueError`."""
+        raise ValueError(f"{self} does not take Intervals; Beta() and CopulaBeta() do.")
+
+    def as_shown(self, params: PyTree, cells: Cells) -> tuple[Family, PyTree, AnyArray]:
+        """Return the family behind either of those two forms, its parameters and any masses."""
+        return self, params, None
+
     # The M-step
 
     @abc.abstractmethod
@@ -139,10 +151,6 @@ class Family(Static, Parametrisation, Moments):
     def costs(self, params: PyTree, encoding: Encoding) -> Costs:
         """Return what the criteria charge for `params`."""
         return Costs(self, params, encoding)
-
-    def advice(self, params: PyTree, cells: Cells) -> str:
-        """Return a warning if a fit shows that another family suits the data."""
-        return ""
 
 
 def check_family(family: Any) -> Family:

@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
+from betajax.cells.detection import measure_cells
 from betajax.cells.geometry import at_edges, edge_widths, half_widths, mean_log_shift, scaling_error
 from betajax.data.batch import DataFlags
 from betajax.data.validation import Rule
@@ -16,9 +18,10 @@ from betajax.families.core.draws import dirichlet
 from betajax.families.core.joint import JointEncoder, JointFamily, JointFeatures, Slopes
 from betajax.families.core.layouts import Layout, against_the_rest
 from betajax.families.core.shapes import MIN_SHAPE
+from betajax.families.dirichlet import lattice
 from betajax.runtime.arrays import totals
-from betajax.runtime.tracing import AnyArray, PyTree, may_hold, namespace
-from betajax.special.gamma import lgamma
+from betajax.runtime.tracing import AnyArray, PyTree, certainly, may_hold, namespace
+from betajax.special.gamma import lgamma, log_normaliser
 
 
 class DirichletEncoder(JointEncoder):
@@ -50,6 +53,9 @@ class DirichletEncoder(JointEncoder):
             sums = xp.where(sums == sums, sums, xp.maximum(xp.nansum(x, axis=1), 1))
         off = abs(sums - 1) > tolerance + slack
         if may_hold(off):
+            # Parts that were rounded separately may each be off by half a step.
+            step = _step_behind(x, sums, cells) if certainly(np.any, off) else cells.step.max()
+            off &= (abs(sums - 1) > step * x.shape[1] / 2 + slack) | (sums == 0)
             # Counts and percentages are out of range too, but the sum's remedy is the right one.
             off &= ~((x < -slack) | (x == np.inf)).any(axis=1)
         complaint = (
@@ -64,7 +70,8 @@ class DirichletEncoder(JointEncoder):
         """Find the cells. Only a part that is always zero can leave the composition."""
         cells = super().find_cells(x, repeats, cells, resolution)
         absent = cells.constant[:, :1] <= MIN_SHAPE
-        return cells._replace(constant=namespace(cells).where(absent, cells.constant, 0))
+        cells = cells._replace(constant=namespace(cells).where(absent, cells.constant, 0))
+        return cells._replace(grid=_find_grid(x, repeats, cells))
 
     def fill_implied(self, x: AnyArray, cells: Cells) -> AnyArray | None:
         """Share out evenly what is left for the missing parts."""
@@ -77,7 +84,17 @@ class DirichletEncoder(JointEncoder):
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
         """Expect zeros beside missing values, for which the other parts may leave nothing."""
         flags = super().find_flags(x, cells)
-        return dataclasses.replace(flags, edges=flags.edges or flags.missing)
+        coarse = cells.grid is not None
+        closed = coarse and may_hold(cells.grid[1] > 0)
+        few = coarse and may_hold(cells.grid[0] < lattice.FEW_STEPS)
+        edges = flags.edges or flags.missing
+        return dataclasses.replace(flags, edges=edges, coarse=coarse, closed=closed, few_levels=few)
+
+    def search_flags(self, encoding: Encoding) -> DataFlags | None:
+        """Search with the second-order formula."""
+        flags = encoding.flags
+        cheap = dataclasses.replace(flags, coarse=False, closed=False, few_levels=False)
+        return cheap if flags.coarse else None
 
     def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
         """Add the missing parts and the slopes within cells to the linear features."""
@@ -85,10 +102,15 @@ class DirichletEncoder(JointEncoder):
         if encoding.flags.is_linear:
             return linear, offsets
         shares, _, inside, pooled = _read(x.T, encoding)
-        halves = _half_widths(shares, inside & ~pooled, encoding.cells)
+        points, rounded, grid = linear, inside & ~pooled, None
+        if encoding.flags.coarse:
+            grid = lattice.place_on_lattice(jax.lax.stop_gradient(x), encoding)
+            offsets += jnp.where(grid.marked, linear[: len(shares)].sum(axis=0), 0)
+            linear, rounded = jnp.where(grid.marked[None], 0, linear), rounded & ~grid.marked[None]
+        halves = _half_widths(shares, rounded, encoding.cells)
         slopes = _slopes(shares, inside, halves) if encoding.flags.ties else None
         missing = pooled if encoding.flags.missing else None
-        return JointFeatures(linear, linear, missing, missing, slopes), offsets
+        return JointFeatures(linear, points, missing, missing, slopes, grid), offsets
 
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
         """Return the logarithms of the non-zero parts, renormalised, or of their pooled sum."""
@@ -127,6 +149,28 @@ class DirichletEncoder(JointEncoder):
         """Return the log Jacobian of a simplex, which has one dimension fewer than parts."""
         mean_log_span = super().log_volume(cells, None) / cells.varies.sum(dtype=cells.step.dtype)
         return super().log_volume(cells, observed) - mean_log_span
+
+
+def _find_grid(x: AnyArray, repeats: AnyArray | None, cells: Cells) -> np.ndarray | None:
+    """Return the `Cells.grid` of concrete rows, or None if they have no coarse one."""
+    if namespace(x, repeats, cells) is not np or not 1 < cells.varies.sum() <= lattice.MAX_PARTS:
+        return None
+    n_steps = round(1 / cells.step.min(where=cells.step > 0, initial=1))
+    if not 1 < n_steps <= lattice.MAX_STEPS:
+        return None
+    counted = lattice.on_grid(x, n_steps) * (1 if repeats is None else repeats)
+    closed = counted @ lattice.keeps_sum(x, n_steps).astype(float) > 0.97 * counted.sum()
+    return np.array([n_steps, closed], x.dtype) if counted.any() else None
+
+
+def _step_behind(x: np.ndarray, sums: np.ndarray, cells: Cells) -> AnyArray:
+    """Return the step of the cells, or else that of the rows if it explains their sums, or 0."""
+    if cells.step.any():
+        return cells.step.max()
+    steps = measure_cells(np.where((x >= 0) & (x <= 1), x, np.nan), None, cells, None).step
+    step = steps.min(where=steps > 0, initial=steps.max())
+    # Each error has a variance of step²/12, and twice that allows for their bias near 0.
+    return step * (np.mean((sums - 1) ** 2) < x.shape[1] * step**2 / 6)
 
 
 def _least_remainder(cells: Cells) -> AnyArray:
@@ -188,6 +232,14 @@ class Dirichlet(JointFamily):
         Otherwise it is a lower bound.
         """
         return against_the_rest(shapes[:, 0]), edge_widths(cells)[:, 0]
+
+    def corrections(self, shapes: Array, features: JointFeatures, like: Array) -> Array:
+        """Give the rows on a coarse grid their cell's probability in place of the normaliser."""
+        total, grid = super().corrections(shapes, features, like), features.wide_cells
+        if grid is None:
+            return total
+        normalisers = jnp.where(grid.marked[None], log_normaliser(shapes)[:, None], 0)
+        return total + normalisers + lattice.log_cell_densities(shapes, grid, like)
 
     def log_pooling(self, absent: Array, present: Array) -> Array:
         """Return the normaliser of the one part that the missing ones make together."""

@@ -1,0 +1,225 @@
+"""Piles: values that occur far more often than any Beta explains, and may need a point mass.
+
+Each suspect value is tested on its own column, against the Beta density that best fits the values
+around it. So the test does not depend on the number of components, and needs no compilation.
+"""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import betainc, kl_div, logit, xlogy
+
+from betajax.cells import Cells
+from betajax.cells.detection import STEP_ROWS
+from betajax.cells.geometry import at_edges, rounding_width
+
+MAX_PILES = 32
+"""A column keeps only so many of its piles, the clearest ones."""
+
+_SIZES = (2, 8, MAX_PILES)
+_FEWEST_ROWS = 5
+_LEAST_EXCESS = 1.25
+"""A pile holds at least this multiple of the rows that the Beta density gives its cell."""
+_LEAST_SHAPE = 0.15
+"""A Beta with a smaller shape only imitates a point mass at that edge."""
+_MARGIN = 2.0
+"""The nats by which a pile must beat what BIC charges for it."""
+_GOOD_FIT = 8.0
+"""A Beta density that falls short of the bins by fewer nats describes the whole column."""
+_BINS = 4
+"""The bins on each side of an inner value. An edge has twice as many on its one side."""
+
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
+_LENGTHS = np.array([0, 1, 0.3, 0.03])
+"""The fractions of a scoring step that are tried."""
+
+
+class _Levels(NamedTuple):
+    """A column's distinct `values` in order, their `counts`, and the `widths` of their cells."""
+
+    values: np.ndarray
+    counts: np.ndarray
+    widths: np.ndarray
+    borders: np.ndarray  # One more: the bounds, and the points half-way between the values.
+    totals: np.ndarray  # The rows below each border.
+
+
+def find_piles(x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> np.ndarray | None:
+    """Return the `Cells.piles` of rows, (N, d), that were each seen `repeats` times, or None."""
+    if repeats is not None and not repeats.all():
+        x, repeats = x[repeats > 0], repeats[repeats > 0]
+    suspects, windows, prices = [], [], []
+    for j in np.flatnonzero(cells.varies & _may_repeat(x, repeats, cells)):
+        levels = _count_levels(x[:, j], repeats, cells.columns([j]))
+        n = levels.totals[-1]
+        for i, price in _suspects(levels):
+            suspects.append((j, levels.values[i], levels.widths[i]))
+            windows += [_window(levels, i, rows) for rows in (math.sqrt(n) / 2, None)]
+            prices.append(price)
+    if not suspects:
+        return None
+    tests = (
+        _test(*np.stack(some, axis=1)) for some in itertools.batched(windows, 512, strict=False)
+    )
+    gains, misfits = np.hstack(list(tests))
+    # The whole column is the more powerful test, but only if one Beta describes it.
+    gains = np.maximum(gains[::2], np.where(misfits[1::2] < _GOOD_FIT, gains[1::2], 0)) - prices
+    piles = np.zeros((x.shape[1], MAX_PILES, 2), x.dtype)
+    sizes = np.zeros(x.shape[1], int)
+    for place in np.argsort(-gains)[: (gains > 0).sum()]:
+        j, value, width = suspects[place]
+        if sizes[j] < MAX_PILES:
+            piles[j, sizes[j]] = value, width
+            sizes[j] += 1
+    return piles[:, : next(n for n in _SIZES if n >= sizes.max())] if sizes.any() else None
+
+
+def shortfall(
+    column: np.ndarray, repeats: np.ndarray, cells: Cells, weights: np.ndarray, shapes: np.ndarray
+) -> float:
+    """Return the nats by which Betas, (K, 2), fall short of a column's own frequencies."""
+    levels = _count_levels(column[repeats > 0], repeats[repeats > 0], cells)
+    if len(levels.values) > MAX_PILES:
+        return math.inf  # Chance alone would make it too large to tell anything.
+    shares = np.diff(weights @ betainc(*shapes.T[..., None].astype(float), levels.borders))
+    return float(kl_div(levels.counts, levels.totals[-1] * shares.clip(0)).sum())
+
+
+def _may_repeat(x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> np.ndarray:
+    """Tell which columns may have a pile, at little cost for those that have none."""
+    if repeats is not None and repeats.max() > 1:
+        return np.ones(x.shape[1], bool)
+    sample = np.sort(x[:: -(-len(x) // STEP_ROWS)].T, axis=1)
+    return (sample[:, 2:] == sample[:, :-2]).any(axis=1) | (cells.reach > 0).any(axis=1)
+
+
+def _count_levels(column: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> _Levels:
+    if repeats is None:
+        values, counts = np.unique(column, return_counts=True)
+    else:
+        values, places = np.unique(column, return_inverse=True)
+        counts = np.bincount(places, repeats)
+    values, counts = values[values == values], counts[values == values]
+    (lower,), (upper,) = at_edges(values[None], cells)
+    values = np.where(lower, 0, np.where(upper, 1, values)).astype(float)
+    # Means that differ only by rounding error are one value.
+    firsts = np.flatnonzero(np.diff(values, prepend=-1) > 8 * np.finfo(column.dtype).eps * values)
+    values, counts = values[firsts], np.add.reduceat(counts.astype(float), firsts)
+
+    borders = np.r_[0, (values[1:] + values[:-1]) / 2, 1]
+    widths = 2 * np.minimum(values - borders[:-1], borders[1:] - values)
+    if cells.step[0] > 0:
+        widths = np.minimum(cells.step[0], 2 * np.minimum(values, 1 - values))
+    edges = np.maximum(cells.width[0], rounding_width(column.dtype))
+    widths = np.where(values == 0, edges[0], np.where(values == 1, edges[1], widths))
+    return _Levels(values, counts, widths, borders, np.r_[0, counts.cumsum()])
+
+
+def _suspects(levels: _Levels) -> list[tuple[int, float]]:
+    """Return the levels that stand clearly above both sides, and the nats that each must gain."""
+    values, counts, widths, borders, totals = levels
+    if len(values) < 4:
+        return []  # A Beta can give three cells any probabilities.
+    places = np.flatnonzero(counts >= _FEWEST_ROWS)
+    inner = (values[places] > 0) & (values[places] < 1)
+    prices = math.log(totals[-1]) / 2 + _MARGIN + np.where(inner, math.log(len(values)), 0)
+    rows = math.sqrt(totals[-1]) / 2
+    below = np.maximum(np.searchsorted(totals, totals[places] - rows, "right") - 1, 0)
+    above = np.minimum(np.searchsorted(totals, totals[places + 1] + rows), len(values))
+    rates = [
+        (totals[last] - totals[first]) / np.maximum(borders[last] - borders[first], 1e-300)
+        for first, last in [(below, places), (places + 1, above)]
+    ]
+    seen, expected = counts[places], np.maximum(*rates) * widths[places] + 1e-300
+    gains = np.where(seen > expected, kl_div(seen, expected), 0)
+    # A density may fall steeply towards an edge, where a pile need not stand above its neighbour.
+    likely = ~inner | (gains > prices / 2)
+    return list(zip(places[likely], prices[likely], strict=True))
+
+
+def _window(levels: _Levels, place: int, rows: float | None) -> np.ndarray:
+    """Return bins of at least so many `rows` around a level, or bins that cover its column.
+
+    The result holds their lower ends, upper ends and counts, (3, W). The level's own bin is first.
+    """
+    values, counts, widths, borders, totals = levels
+    low = min(max(values[place] - widths[place] / 2, 0), 1 - widths[place])
+    bins = [(low, 1 if values[place] == 1 else low + widths[place], counts[place])]
+    n_bins = _BINS if 0 < values[place] < 1 else 2 * _BINS
+    for sign, start, end in [(-1, place, bins[0][0]), (1, place + 1, bins[0][1])]:
+        last = 0 if sign < 0 else len(values)
+        for left in range(n_bins, 0, -1):
+            if end in (0, 1):
+                break
+            target = totals[start] + sign * (rows or abs(totals[last] - totals[start]) / left)
+            stop = np.searchsorted(totals, target, "left" if sign > 0 else "right") - (sign < 0)
+            stop = int(np.clip(stop, 0, len(values))) if start != last else last
+            # The first bin must reach beyond the cell, even if other values lie within it.
+            far = sign * max(sign * borders[stop], sign * end + 1e-3 * widths[place])
+            far = min(max(far, 0), 1)
+            bins.append((min(end, far), max(end, far), abs(totals[stop] - totals[start])))
+            start, end = stop, far
+    bins += [(0.5, 0.5, 0)] * (2 * _BINS + 1 - len(bins))
+    return np.array(bins).T
+
+
+def _test(lows: np.ndarray, highs: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return the nats that each window gains by a point mass, and those it then lacks, (2, C)."""
+    n = len(counts)
+    lows, highs, counts = (np.vstack([part, part]) for part in (lows, highs, counts))
+    in_use = highs > lows
+    in_use[n:, 0] = False  # A point mass frees the first bin.
+    shapes, expected = _fit_kernels(*_nodes(lows, highs), counts * in_use, in_use)
+    plain, inflated = xlogy(counts * in_use, counts / expected).sum(axis=1).reshape(2, n)
+    seen, explained = counts[:n, 0], expected[n:, 0]
+    at_edge = np.stack([lows[:n, 0] == 0, highs[:n, 0] == 1], axis=1)
+    imitated = (at_edge & (shapes[:n] < _LEAST_SHAPE)).any(axis=1)
+    gains = np.where(imitated, kl_div(seen, explained), plain - inflated)
+    return np.array([np.where(seen > _LEAST_EXCESS * explained, gains, 0), inflated])
+
+
+def _nodes(lows: np.ndarray, highs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return log x and log(1 − x), (C, W, Q, 2), and log weights, for integrals over the logit."""
+    low, high = logit(lows)[..., None], logit(highs)[..., None]
+    places, weights = (_NODES + 1) / 2, _WEIGHTS / 2
+    depths = np.exp(11 * places - 5)  # For a bin that reaches a bound, where the logit has no end.
+    with np.errstate(invalid="ignore"):
+        inner = low + (high - low) * places
+        t = np.where(np.isinf(low), high - depths, np.where(np.isinf(high), low + depths, inner))
+    lengths = np.where(np.isfinite(high - low), high - low + 1e-300, 11 * depths)
+    return -np.logaddexp(0, np.stack([-t, t], axis=-1)), np.log(lengths * weights)
+
+
+def _fit_kernels(
+    logs: np.ndarray, log_weights: np.ndarray, counts: np.ndarray, in_use: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fit xᵃ⁻¹·(1 − x)ᵇ⁻¹ to the bins `in_use`. Return the shapes, and each bin's expectation."""
+    n, add = counts.sum(axis=1, keepdims=True), functools.partial(np.sum, axis=-1, keepdims=True)
+
+    def evaluate(shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        terms = np.einsum("cwqi,...ci->...cwq", logs, shapes) + log_weights
+        top = np.where(in_use[..., None], terms, -np.inf).max(axis=(-2, -1), keepdims=True)
+        terms = np.exp((terms - top).clip(-300, 300))
+        masses = terms.sum(axis=-1)
+        return masses / add(masses * in_use), terms / masses[..., None]
+
+    shapes, windows = np.ones((len(logs), 2)), np.arange(len(logs))
+    shares, within = evaluate(shapes)
+    for _ in range(40):
+        means = np.einsum("cwq,cwqi->cwi", within, logs)
+        means -= np.einsum("cw,cwi->ci", shares * in_use, means)[:, None]
+        information = np.einsum("cw,cwi,cwj->cij", n * shares * in_use, means, means)
+        information += np.eye(2) * (1e-12 * information + 1e-30)
+        score = np.einsum("cw,cwi->ci", counts, means)
+        step = np.linalg.solve(information, score[..., None])[..., 0]
+        tried = shapes + _LENGTHS[:, None, None] * step
+        shares, within = evaluate(tried)
+        reached = xlogy(counts, shares).sum(axis=-1)
+        best = reached.argmax(axis=0), windows
+        shapes, shares, within = tried[best], shares[best], within[best]
+        if (reached[best] - reached[0]).max() < 0.05:
+            break
+    return shapes, n * shares + 1e-300

@@ -1,0 +1,237 @@
+"""A family with point masses: each value lies on a pile of its column, or else follows `base`.
+
+A `Mixture` shows its masses beside the base family's parameters. This form joins the two, so that
+EM, the criteria and the derivatives treat the masses like any other parameter.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.cells import Cells, Encoding
+from betajax.cells.geometry import pile_cells
+from betajax.data.batch import DataFlags
+from betajax.families.core.interval_integral import log_interval_integral
+from betajax.families.inflated.costs import InflatedCosts
+from betajax.families.inflated.encoder import InflatedEncoder, InflatedFeatures
+from betajax.families.protocols import Costs, ExactStep, Family, GradientStep, Prior
+from betajax.runtime.arrays import dot, normalise
+from betajax.runtime.compiled import program
+from betajax.runtime.tracing import AnyArray, PyTree, namespace
+
+_PRIOR_ROWS = 0.05
+"""Each mass, and the rest of its column, counts so many more rows, so that none falls to 0."""
+_NO_MASS = -1e4
+_LOGIT_LIMIT = 30
+
+
+class WithMasses(NamedTuple):
+    """Something of the base family, such as parameters or statistics, and that of the masses."""
+
+    base: PyTree
+    masses: PyTree
+
+
+class _Tables(NamedTuple):
+    """Logarithms for each kind of value, all (d, M + 2, K)."""
+
+    from_mass: Array  # A mass's density over its cell.
+    from_base: Array  # The probability of no mass, times the margin's density over a pile's cell.
+    margin: Array  # That density alone.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Inflated(Family):
+    """`params` holds those of `base`, and the log of each mass over its column's rest, (K, d, M).
+
+    With `dependent` columns, a row with several piled values has an approximate density. Each of
+    them gets an equal share of what the dependence adds to the density of them all.
+    """
+
+    base: Any
+    dependent: bool
+
+    hints = property(lambda self: self.base.hints)  # type: ignore[assignment]
+    step_rule = property(lambda self: self.base.step_rule)  # type: ignore[assignment]
+
+    @property
+    def encoder(self) -> InflatedEncoder:
+        """The base family's encoder, with the piles hidden from it."""
+        return InflatedEncoder(self.base.encoder.name, self.base.encoder, self.dependent)
+
+    def as_shown(self, params: WithMasses, cells: Cells) -> tuple[Family, PyTree, AnyArray]:
+        """Set the masses apart, as probabilities."""
+        return self.base, params.base, _probabilities(params.masses, cells)
+
+    def n_columns(self, params: WithMasses, batch_rank: int = 0) -> int:
+        """Return the width of the data."""
+        return self.base.n_columns(params.base, batch_rank)
+
+    def pass_cost(self, flags: DataFlags) -> float:
+        """Allow for the second reading of each row."""
+        return self.base.pass_cost(flags) * (1 + self.dependent)
+
+    # The E-step
+
+    def natural(self, params: WithMasses, cells: Cells) -> WithMasses:
+        """Add the logarithms of the masses and of each column's rest, (K, d, M + 1)."""
+        return WithMasses(self.base.natural(params.base, cells), _log_shares(params.masses, cells))
+
+    def coefficients(self, natural: WithMasses, encoding: Encoding) -> WithMasses:
+        """Tabulate the two ways in which a value can come to lie in the cell of a pile."""
+        cells, (shapes, normalisers) = encoding.cells, self.base.margin_terms(natural.base)
+        low, high = (end[None] for end in pile_cells(jax.lax.stop_gradient(cells)))
+        a, b = jnp.unstack(jnp.where(shapes > 0, shapes, 1)[:, :, None], axis=-1)
+        log_widths, in_use = jnp.log(high - low), cells.has_pile[None]
+        margin = log_interval_integral(*jnp.broadcast_arrays(a, b, low, high)) - log_widths
+        margin = jnp.where(in_use, margin + normalisers[..., None], 0)
+        from_mass = jnp.where(in_use, natural.masses[..., :-1] - log_widths, _NO_MASS)
+
+        def extend(values: Array, n_kinds: int, filler: float = 0) -> Array:
+            return jnp.pad(values, ((0, 0), (0, 0), (0, n_kinds)), constant_values=filler)
+
+        from_base = extend(extend(margin, 1) + natural.masses[..., -1:], 1)
+        tables = extend(from_mass, 2, _NO_MASS), from_base, extend(margin, 2)
+        base = self.base.coefficients(natural.base, encoding)
+        if not self.dependent:
+            return WithMasses(base, jnp.moveaxis(jnp.logaddexp(*tables[:2]), 0, -1))
+        return WithMasses(base, _Tables(*(jnp.moveaxis(table, 0, -1) for table in tables)))
+
+    def log_densities(self, coefficients: WithMasses, features: InflatedFeatures) -> Array:
+        """Return the log-densities less the offset, (K, B). A pile has its cell's mean density."""
+        base, tables = (
+            self.base.log_densities(coefficients.base, features.base),
+            coefficients.masses,
+        )
+
+        def look_up(table: Array) -> Array:
+            columns = np.arange(len(table), dtype=np.int32)[:, None]
+            return table.at[columns, features.kinds].get(mode="promise_in_bounds")
+
+        if features.lift is None:
+            return base + look_up(tables).sum(axis=0).T
+        hidden, whole = jnp.split(base, 2, axis=1)
+        from_mass, from_base, margin = (look_up(table) for table in tables)
+        piled = (features.kinds < tables.margin.shape[1] - 2)[..., None]
+        dependence = (whole - hidden).T + features.lift[:, None] - margin.sum(axis=0)
+        dependence /= jnp.maximum(piled.sum(axis=0, dtype=base.dtype), 1)
+        from_base += jnp.where(piled, dependence[None], 0)
+        return hidden + jnp.logaddexp(from_mass, from_base).sum(axis=0).T
+
+    def unresolved_columns(self, params: WithMasses, cells: Cells) -> AnyArray:
+        """Ask the base family."""
+        return self.base.unresolved_columns(params.base, cells)
+
+    # The M-step
+
+    def maximise(
+        self, params: WithMasses, sums: WithMasses, cells: Cells, prior: Prior
+    ) -> WithMasses:
+        """Give each mass its expected share of the values."""
+        base = self.base.maximise(params.base, sums.base, cells, prior)
+        return WithMasses(base, _mode(sums.masses, cells))
+
+    def step_rule_for(self, flags: DataFlags) -> ExactStep:
+        """Check the step where the statistics are the gradient of an approximation."""
+        return GradientStep() if self.dependent else self.step_rule
+
+    def start(
+        self,
+        features: InflatedFeatures,
+        responsibilities: Array,
+        weights: Array,
+        encoding: Encoding,
+    ) -> WithMasses:
+        """Give the masses all the values in their cells, with one more row like the average."""
+        sets, rows = map(self.encoder.for_base, (responsibilities, weights), strict=True)
+        base = self.base.start(features.base, sets, rows, encoding)
+        d, n_kinds = len(features.kinds), encoding.cells.piles.shape[1] + 1
+        marks = jax.nn.one_hot(features.kinds.T, n_kinds, dtype=weights.dtype)
+        sets = responsibilities + normalise(weights)[None]
+        counts = dot(sets, marks.reshape(len(weights), -1)).reshape(-1, d, n_kinds)
+        return WithMasses(base, _mode(counts, encoding.cells))
+
+    def log_prior(self, params: WithMasses, cells: Cells, prior: Prior) -> Array:
+        """Add the weak prior of the masses."""
+        logs = _log_shares(params.masses, cells)
+        return self.base.log_prior(params.base, cells, prior) + _PRIOR_ROWS * logs.sum(axis=(1, 2))
+
+    # Coordinates
+
+    def to_coordinates(self, params: WithMasses) -> WithMasses:
+        """Add the logits of the masses. A single column has one set for all the components."""
+        logits = params.masses[:1] if params.masses.shape[1] == 1 else params.masses
+        return WithMasses(self.base.to_coordinates(params.base), logits)
+
+    def from_coordinates(self, coordinates: WithMasses) -> WithMasses:
+        """Invert `to_coordinates`."""
+        base, logits = self.base.from_coordinates(coordinates.base), coordinates.masses
+        shape = len(jax.tree.leaves(base)[0]), *logits.shape[1:]
+        return WithMasses(base, jnp.broadcast_to(logits.clip(-_LOGIT_LIMIT, _LOGIT_LIMIT), shape))
+
+    def free_coordinates(self, params: WithMasses, cells: Cells, sums: PyTree = None) -> WithMasses:
+        """Add the masses that are in use."""
+        base = self.base.free_coordinates(params.base, cells, base_part(sums))
+        shape = self.to_coordinates(params).masses.shape
+        return WithMasses(base, jnp.broadcast_to(cells.has_pile, shape))
+
+    # What the base family decides
+
+    def collapsed(self, params: WithMasses, cells: Cells) -> Array:
+        """Ask the base family."""
+        return self.base.collapsed(params.base, cells)
+
+    def pool(self, params: WithMasses, sums: WithMasses, cells: Cells, prior: Prior) -> WithMasses:
+        """Pool the base family's parameters."""
+        return params._replace(base=self.base.pool(params.base, sums.base, cells, prior))
+
+    def describe_constants(self, params: WithMasses, cells: Cells) -> WithMasses:
+        """Describe them in the base family's parameters."""
+        return params._replace(base=self.base.describe_constants(params.base, cells))
+
+    def sort_keys(self, params: WithMasses) -> Array:
+        """Return those of the base family."""
+        return self.base.sort_keys(params.base)
+
+    def costs(self, params: WithMasses, encoding: Encoding) -> Costs:
+        """Charge for the masses too."""
+        return InflatedCosts(self, params, encoding, self.base.costs(params.base, encoding))
+
+
+def join_masses(params: PyTree, masses: AnyArray) -> WithMasses:
+    """Return the parameters of `Inflated` for masses that are probabilities, (K, d, M)."""
+    xp, info = namespace(masses), np.finfo(masses.dtype)
+    rest = xp.maximum(1 - masses.sum(axis=-1, keepdims=True), info.eps)
+    return WithMasses(params, xp.log(xp.maximum(masses / rest, math.exp(-_LOGIT_LIMIT))))
+
+
+def base_part(tree: PyTree) -> PyTree:
+    """Return parameters or statistics without those of any masses."""
+    return tree.base if isinstance(tree, WithMasses) else tree
+
+
+def _log_shares(logits: Array, cells: Cells) -> Array:
+    """Return the logarithms of the masses, or 0 if not in use, and of the rest, (K, d, M + 1)."""
+    in_use = jnp.pad(cells.has_pile, ((0, 0), (0, 1)), constant_values=True)[None]
+    logits = jnp.where(in_use, jnp.pad(logits, ((0, 0), (0, 0), (0, 1))), _NO_MASS)
+    return jnp.where(in_use, jax.nn.log_softmax(logits), 0)
+
+
+@program
+def _probabilities(logits: Array, cells: Cells) -> Array:
+    return jnp.where(cells.has_pile[None], jnp.exp(_log_shares(logits, cells)[..., :-1]), 0)
+
+
+def _mode(counts: Array, cells: Cells) -> Array:
+    """Return the logits at the posterior mode, given `counts` of the kinds, (K, d, M + 1)."""
+    # A component that is not in use has no rows, and adds no prior.
+    in_use = (counts > 0).any(axis=(1, 2), keepdims=True) | ~counts.any()
+    totals = counts + _PRIOR_ROWS
+    if cells.shares_masses:
+        totals = jnp.broadcast_to(jnp.where(in_use, totals, 0).sum(axis=0), counts.shape)
+    return jnp.where(cells.has_pile[None], jnp.log(totals[..., :-1] / totals[..., -1:]), 0)

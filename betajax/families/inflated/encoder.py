@@ -1,0 +1,101 @@
+"""The features of rows in which some values lie on point masses."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from betajax.cells import Cells, Encoding
+from betajax.cells.geometry import on_piles
+from betajax.data.batch import DataFlags
+from betajax.data.validation import Rule
+from betajax.families.core.continuous_encoder import ContinuousEncoder
+from betajax.families.protocols import Encoder
+from betajax.runtime.tracing import AnyArray, PyTree
+
+
+class InflatedFeatures(NamedTuple):
+    """A block of B rows, of a table with M places for piles in each column."""
+
+    base: PyTree
+    """The features of the rows with their piled values hidden. For dependent columns, those of the
+    whole rows follow."""
+    kinds: Array  # (d, B): each value's pile, or M for another value, or M + 1 if it is missing.
+    lift: Array | None  # (B,): for dependent columns, the offset of the whole row less that hidden.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class InflatedEncoder(Encoder):
+    """Hides the piled values from the `base` encoder, which takes them for missing ones."""
+
+    base: ContinuousEncoder
+    dependent: bool
+
+    def rules(self, x: AnyArray, cells: Cells, flags: DataFlags) -> list[Rule]:
+        """Refuse what the base encoder does."""
+        return self.base.rules(x, cells, flags)
+
+    def find_cells(
+        self, x: AnyArray, repeats: AnyArray | None, cells: Cells, resolution: AnyArray | None
+    ) -> Cells:
+        """Find those of the base encoder."""
+        return self.base.find_cells(x, repeats, cells, resolution)
+
+    def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
+        """Expect missing values."""
+        return self.base.with_missing(self.base.find_flags(x, cells))
+
+    def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
+        """Find those of the base encoder."""
+        return self.base.find_levels(x, weights, cells)
+
+    def find_all_levels(self, x: AnyArray, cells: Cells) -> AnyArray | None:
+        """Find those of the base encoder."""
+        return self.base.find_all_levels(x, cells)
+
+    def lacks_levels(self, flags: DataFlags) -> bool:
+        """Ask the base encoder."""
+        return self.base.lacks_levels(flags)
+
+    def search_flags(self, encoding: Encoding) -> DataFlags | None:
+        """Take the base encoder's shortcut for complete rows, since most rows may have a pile."""
+        complete = encoding._replace(flags=dataclasses.replace(encoding.flags, missing=False))
+        if (flags := self.base.search_flags(complete)) is None:
+            return None
+        return dataclasses.replace(flags, missing=True, edges=flags.edges or flags.rough)
+
+    def features(self, x: Array, encoding: Encoding) -> tuple[InflatedFeatures, Array]:
+        """Return the features of the other values, and the kind of each value."""
+        cells, hidden = encoding.cells, hide_piles(x, encoding.cells)
+        marks = on_piles(x.T, cells)
+        piled, n_piles = marks.any(axis=1), marks.shape[1]
+        others = n_piles + (jnp.isnan(x.T) | ~cells.varies[:, None]).astype(jnp.int32)
+        kinds = jnp.where(piled, jax.lax.argmax(marks, 1, jnp.int32), others)
+        log_volumes = jnp.where(piled, jnp.log(cells.span)[:, None], 0).sum(axis=0)
+        rows = jnp.vstack([hidden, x]) if self.dependent else hidden
+        base, offsets = self.base.features(rows, encoding)
+        own = offsets[: len(x)] - log_volumes
+        lift = offsets[len(x) :] - own if self.dependent else None
+        return InflatedFeatures(base, kinds, lift), own
+
+    def for_base(self, by_row: Array) -> Array:
+        """Extend an array, (…, B), to the rows of the base features. Whole rows get 0."""
+        return jnp.concatenate([by_row, 0 * by_row], axis=-1) if self.dependent else by_row
+
+    def embed(self, features: InflatedFeatures, weights: Array, encoding: Encoding) -> Array:
+        """Add a coordinate for each column, which sets its lower and its upper piles apart."""
+        points = self.base.embed(features.base, self.for_base(weights), encoding)
+        sides = jnp.where(encoding.cells.piles[..., 0] < 0.5, -1, 1).astype(points.dtype)
+        sides = jnp.take_along_axis(jnp.pad(sides, ((0, 0), (0, 2))), features.kinds, axis=1)
+        return jnp.vstack([points[:, : len(weights)], sides])
+
+    def lies_on_a_line(self, cells: Cells) -> bool:
+        """Ask the base encoder."""
+        return self.base.lies_on_a_line(cells)
+
+
+def hide_piles(x: Any, cells: Cells) -> Array:
+    """Return the rows, (B, d), with NaN for the values that lie on a pile."""
+    return jnp.where(on_piles(x.T, cells).any(axis=1).T, jnp.nan, x)

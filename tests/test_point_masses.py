@@ -1,0 +1,213 @@
+"""Point masses and fractions, against SciPy and against simulation."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize, special, stats
+from sklearn.metrics import adjusted_rand_score
+
+import betajax as bj
+from betajax.cells import plain_cells
+from tests.helpers import KEY
+
+SHAPES = np.array([[[2.0, 5], [0.7, 3]], [[9, 2], [4, 4]]])
+MASSES = np.array([[[0.2, 0.1], [0.3, 0]], [[0.05, 0.0], [0.1, 0]]])
+PILES = np.array([[[0, 0.005], [0.3, 0.01]], [[1, 0.005], [0, 0]]])
+EDGES = np.full((2, 2), 0.005)
+CELLS = plain_cells((2,), float, (0, 100))._replace(piles=PILES, width=EDGES, reach=EDGES)
+PILED = bj.Mixture(bj.Beta(), [0.4, 0.6], SHAPES, CELLS, masses=MASSES)
+REST = 1 - MASSES.sum(axis=-1)
+
+
+def piles_in(x, **options):
+    cells = bj.find_cells(x, **options)
+    return [] if cells.piles is None else sorted(cells.piles[cells.has_pile, 0])
+
+
+def two_clusters_with_zeros(seed):
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(2, size=(2000, 1))
+    x = rng.beta(np.where(labels, 8, 3), np.where(labels, 3, 8), (2000, 4))
+    return np.where(rng.random(x.shape) < 0.2, 0, x), labels[:, 0]
+
+
+@pytest.fixture(scope="module")
+def heaped():
+    rng = np.random.default_rng(0)
+    return np.choose(
+        rng.choice(3, 3000, p=[0.1, 0.1, 0.8]), [0, 0.5, rng.beta(0.9, 2, 3000).round(2)]
+    )
+
+
+@given(st.integers(0, 2**31), st.sampled_from([4, 10, 100, 255]), st.sampled_from([200, 20_000]))
+def test_a_beta_that_is_merely_rounded_has_no_pile(seed, n_steps, n):
+    rng = np.random.default_rng(seed)
+    assert (
+        piles_in((rng.beta(*10 ** rng.uniform(-0.5, 1.4, 2), n) * n_steps).round() / n_steps) == []
+    )
+
+
+@given(st.integers(0, 2**31), st.sampled_from([0, 0.5, 1]), st.sampled_from([2, 3, 15]))
+def test_a_pile_is_found_on_any_fine_scale(seed, value, decimals):
+    rng = np.random.default_rng(seed)
+    x = rng.beta(*rng.uniform(1, 12, (2, 2))[:, rng.integers(2, size=3000)]).round(decimals)
+    assert value in piles_in(np.where(rng.random(3000) < 0.15, value, x))
+
+
+def test_a_heavy_relative_weight_makes_no_pile():
+    x, weights = np.random.default_rng(0).beta(2, 3, 500), np.r_[100.5, np.ones(499)]
+    assert piles_in(x, sample_weight=weights) == []
+    assert piles_in(x, sample_weight=weights.round()) == [x[0]]
+
+
+def test_a_pile_has_its_mass_and_the_betas_share_of_its_cell():
+    (a, b), (c, e) = SHAPES.transpose(1, 2, 0)
+    first = [
+        REST[:, 0] * stats.beta.pdf(0.31, a, b),
+        (MASSES[:, 0, 0] + REST[:, 0] * stats.beta.cdf(0.005, a, b)) / 0.005,
+        (MASSES[:, 0, 1] + REST[:, 0] * np.diff(stats.beta.cdf([[0.295], [0.305]], a, b).T).T[0])
+        / 0.01,
+    ]
+    second = [
+        REST[:, 1] * stats.beta.cdf(0.005, c, e) / 0.005,
+        (MASSES[:, 1, 0] + REST[:, 1] * stats.beta.sf(0.995, c, e)) / 0.005,
+        [100, 100],
+    ]
+    expected = np.log(np.multiply(first, second) @ PILED.weights / 100**2)
+    x = np.array([[31, 0], [0, 100], [30, np.nan]])
+    assert_allclose(bj.log_prob(PILED, x), expected, atol=1e-6)
+    assert_allclose(jax.jit(bj.log_prob)(PILED, x.astype(np.float32)), expected, atol=1e-3)
+
+
+def test_tails_quantiles_moments_and_draws_include_the_masses():
+    x = np.array([-1, 0, 12, 29.9, 30, 64, 99, 100])[:, None]
+    smooth = stats.beta.cdf(x[..., None] / 100, *SHAPES.T) * REST.T
+    piled = ((x[..., None, None] >= 100 * PILES[:, None, :, 0]) * MASSES.swapaxes(0, 1)).sum(-1)
+    expected = (smooth + piled) @ PILED.weights
+    assert_allclose(bj.cdf(PILED, x), expected, atol=1e-12)
+    assert_allclose(bj.sf(PILED, x), 1 - expected, atol=1e-12)
+    assert_allclose(bj.ppf(PILED, expected[2:7]), np.tile(x[2:7], 2), rtol=1e-7)
+    on_piles = [[0, 0], [0.05, 0.9], [expected[4, 0] - 0.02, 0.99], [1, 1]]
+    assert_allclose(bj.ppf(PILED, on_piles), [[0, 0], [0, 100], [30, 100], [100, 100]])
+
+    draws = np.asarray(bj.sample(KEY, PILED, 400_000)[0])
+    assert_allclose((draws[:, None] <= x).mean(axis=0), expected, atol=0.004)
+    assert_allclose(bj.mean(PILED), draws.mean(axis=0), rtol=0.005)
+    assert_allclose(bj.covariance(PILED), np.cov(draws.T), rtol=0.03)
+
+
+def test_masses_are_checked_saved_and_free_to_optimise(tmp_path):
+    bj.save(tmp_path / "piled.json", PILED)
+    jax.tree.map(assert_array_equal, bj.load(tmp_path / "piled.json"), PILED)
+    assert_allclose(bj.constrain(PILED, bj.unconstrain(PILED)).masses, MASSES, atol=1e-12)
+    for masses, fault in [
+        (4 * MASSES, "more than 1"),
+        (MASSES[:1], "shape"),
+        (MASSES + 0.1, "no pile"),
+    ]:
+        with pytest.raises(ValueError, match=fault):
+            PILED.replace(masses=masses)
+
+
+def test_a_prior_with_a_mass_is_updated_as_a_spike_and_a_slab():
+    prior = bj.Mixture(bj.Beta(), [1.0], [[[2, 5]]], CELLS.columns([0]), masses=MASSES[:1, :1])
+    evidence = [0.7 * stats.betabinom.pmf(0, 4, 2, 5), 0.2, 0.1 * 0.7**4]
+    posterior = bj.conjugate.update_mixture(prior, successes=0, trials=4)
+    assert_allclose(posterior.weights, evidence / np.sum(evidence), rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_fit_and_its_errors_match_a_direct_maximisation(heaped):
+    values, counts = np.unique(heaped, return_counts=True)
+
+    def loss(free):
+        shares = special.softmax([*free[2:], 0])
+        ends = stats.beta.cdf(values + np.array([[-0.005], [0.005]]), *np.exp(free[:2]))
+        cells = shares[2] * np.diff(ends, axis=0)[0] + shares[:2] @ [values == 0, values == 0.5]
+        return -counts @ np.log(cells)
+
+    best = optimize.minimize(loss, np.zeros(4))
+    mixture = bj.fit(KEY, heaped, 1).mixture
+    order = mixture.cells.piles[0, :, 0].argsort()
+    assert_allclose(mixture.params.ravel(), np.exp(best.x[:2]), rtol=1e-3)
+    assert_allclose(mixture.masses[0, 0, order], special.softmax([*best.x[2:], 0])[:2], rtol=2e-3)
+    slopes = [lambda v, i=i: optimize.approx_fprime(v, loss, 1e-4)[i] for i in range(4)]
+    covariance = np.linalg.inv([optimize.approx_fprime(best.x, slope, 1e-4) for slope in slopes])
+    jacobian = optimize.approx_fprime(best.x, lambda v: special.softmax([*v[2:], 0])[:2])
+    errors = bj.standard_errors(mixture, heaped)
+    assert_allclose(
+        errors.masses[0, 0, order], np.diag(jacobian @ covariance @ jacobian.T) ** 0.5, rtol=0.02
+    )
+    scores = bj.criteria(mixture, heaped)
+    assert scores.bic - scores.aic == pytest.approx(4 * (np.log(3000) - 2))
+
+
+@pytest.mark.slow
+def test_every_way_to_fit_gives_the_masses(heaped):
+    expected, cells = bj.fit(KEY, heaped, 1), bj.find_cells(heaped)
+    assert expected.log_likelihood == pytest.approx(bj.log_likelihood(expected.mixture, heaped))
+    for mixture in [
+        jax.jit(lambda x, cells: bj.fit(KEY, x, 1, cells=cells))(heaped, cells).mixture,
+        bj.fit(KEY, bj.Chunks(np.split(heaped, 3)), 1).mixture,
+        bj.em_step(expected.mixture, heaped)[0],
+        bj.m_step(expected.mixture, expected.statistics),
+    ]:
+        assert_allclose(mixture.masses, expected.mixture.masses, rtol=2e-3)
+        assert_allclose(mixture.params, expected.mixture.params, rtol=2e-3)
+    assert bj.fit(KEY, heaped, 1, point_masses=False).mixture.masses is None
+    assert bj.fit(KEY, heaped, 2).mixture.masses is None
+
+
+@pytest.mark.slow
+def test_structural_zeros_use_up_no_components():
+    x, labels = two_clusters_with_zeros(0)
+    model = bj.BetaMixture("auto", random_state=0).fit(x)
+    assert model.n_components_ == 2
+    assert adjusted_rand_score(labels, model.predict(x)) > 0.97
+    assert list(model.point_masses_) == [(j, 0) for j in range(4)]
+    assert_allclose(list(model.point_masses_.values()), 0.2, atol=0.04)
+    assert_allclose(model.weights_ @ model.means_, x.mean(axis=0), atol=0.002)
+    assert f"point mass of {(x[:, 0] == 0).mean():.1%} at 0" in model.summary()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [bj.MultivariateBeta(), bj.CopulaBeta()], ids=str)
+def test_dependent_columns_keep_their_parameters_beside_a_pile(family):
+    copula = bj.CopulaBeta.Params([[[3, 2], [5, 2]]], [[[1, 0.7], [0.7, 1]]])
+    truth = bj.Mixture(family, [1.0], copula if family == bj.CopulaBeta() else [[3, 5, 2]])
+    x = np.asarray(bj.sample(KEY, truth, 200_000)[0]).round(1)
+    x[np.random.default_rng(0).random(x.shape) < [0.1, 0.25]] = 1
+    mixture = bj.fit(KEY, x, 1, family=family).mixture
+    assert_allclose(mixture.masses.sum(axis=-1), [[0.1, 0.25]], atol=0.005)
+    jax.tree.map(lambda *pair: assert_allclose(*pair, rtol=0.03), mixture.params, truth.params)
+
+
+@pytest.mark.slow
+def test_no_component_stands_for_one_investment(data_dir):
+    invest = pd.read_csv(data_dir / "proportions" / "LossAversion.csv")[["invest"]]
+    model = bj.BetaMixture("auto", random_state=0).fit(invest)
+    assert stats.beta.std(*model.shapes_[:, 0].T).min() > 0.03
+    assert {(0, 0.5), (0, 1)} <= model.point_masses_.keys()
+
+
+@pytest.mark.slow
+def test_fractions_with_varying_denominators_are_few_clusters():
+    for seed, shapes in enumerate([(2, 3), (1, 1), (6, 2), (0.7, 4), (10, 10)]):
+        rng = np.random.default_rng(seed)
+        trials = rng.integers(3, 15, (2000, 1))
+        x = rng.binomial(trials, rng.beta(*shapes, (2000, 1))) / trials
+        with pytest.warns(UserWarning, match="Column 0 holds fractions.*BetaBinomialMixture"):
+            model = bj.BetaMixture("auto", random_state=0).fit(x)
+        assert model.n_components_ <= 2
+        assert model.score(x) == pytest.approx(model.lower_bound_)
+
+
+@given(st.integers(0, 2**31), st.integers(13, 1000))
+def test_an_even_grid_is_not_taken_for_fractions(seed, n_steps):
+    rng = np.random.default_rng(seed)
+    x = (rng.beta(*10 ** rng.uniform(0, 3, 2), 2000) * n_steps).round() / n_steps
+    assert bj.find_cells(x).coarsened is None
