@@ -12,6 +12,7 @@ from scipy import integrate, optimize, special, stats
 
 import betajax as bj
 from betajax.families.multivariate_beta.gamma_integral import OPEN, log_gamma_mass
+from experiments.benchmarks.rounding import record
 from tests.helpers import KEY
 
 CORRELATION = np.array([[1, 0.8, -0.5], [0.8, 1, -0.6], [-0.5, -0.6, 1]])
@@ -230,3 +231,34 @@ def test_the_classifier_refuses_a_column_that_a_class_cannot_borrow():
     x = np.c_[np.linspace(0.1, 0.9, 6), [np.nan] * 3 + [0.2, 0.4, 0.5]]
     with pytest.raises(ValueError, match="Class 0 has no values in column 1"):
         bj.MixtureClassifier(bj.MultivariateBetaMixture()).fit(x, [0, 0, 0, 1, 1, 1])
+
+
+@pytest.mark.parametrize("keep_sums", [False, True])
+def test_a_coarse_composition_has_the_share_of_draws_that_round_to_it(keep_sums):
+    shapes = [0.4, 6, 2]
+    x = record(np.random.default_rng(0).dirichlet(shapes, 1_000_000), 4, keep_sums)
+    cells = bj.find_cells(x[:2000], family=bj.Dirichlet())
+    assert cells.grid.tolist() == [4, keep_sums]
+    _, firsts, counts = np.unique(x @ [1, 10, 100], return_index=True, return_counts=True)
+    mixture = bj.Mixture(bj.Dirichlet(), [1.0], [shapes], cells)
+    common = x[firsts[counts > 1000]]
+    found = [bj.log_likelihood(mixture, [row]) for row in common]
+    assert_allclose(np.exp(found) / 16, counts[counts > 1000] / len(x), rtol=0.06, atol=1e-4)
+
+
+def test_only_rounding_may_move_the_sum_of_a_composition():
+    rng = np.random.default_rng(0)
+    x = rng.dirichlet([2, 3, 5], 500).round(1)
+    assert bj.find_cells(x, family=bj.Dirichlet()).grid.tolist() == [10, 0]
+    for faulty in [np.r_[x, [[0.5, 0.5, 0.2]]], rng.beta(2, 4, x.shape).round(1), x[:, :2]]:
+        with pytest.raises(ValueError, match="sums to"):
+            bj.find_cells(faulty, family=bj.Dirichlet())
+
+
+@pytest.mark.slow
+def test_coarse_compositions_give_their_shapes_and_their_number_of_components():
+    truth = np.array([[0.6, 6, 1.5], [5, 0.8, 3]])
+    exact = np.asarray(bj.sample(KEY, bj.Mixture(bj.Dirichlet(), [0.5, 0.5], truth), 200_000)[0])
+    chosen = bj.select(KEY, record(exact, 10, True), [1, 2, 3], family=bj.Dirichlet())
+    assert chosen.n_components == 2
+    assert_allclose(chosen.best.mixture.params, truth, rtol=0.02)

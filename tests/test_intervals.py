@@ -69,7 +69,7 @@ def test_unequal_bins_reach_the_maximum_and_choose_one_component():
     def loss(logs):
         return -COUNTS @ np.log(np.diff(stats.beta.cdf(EDGES, *np.exp(logs))))
 
-    best = optimize.minimize(loss, [0, 0])
+    best = optimize.minimize(loss, [0, 0], method="Nelder-Mead")
     frames = (pd.DataFrame({"share": 100 * end}) for end in (BINS.low, BINS.high))
     X = bj.Intervals(*frames)
     model = bj.BetaMixture("auto", bounds=(0, 100), random_state=0).fit(X, sample_weight=COUNTS)

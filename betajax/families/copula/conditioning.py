@@ -3,8 +3,8 @@
 Each score in turn has a normal distribution given the earlier ones. That gives the probability of
 its interval, and its mean and variance there update the other scores.
 The result is exact for points, and for one interval after them. For scores in a fixed order it adds
-up to 1 over all the boxes of a grid, so its errors hardly move the maximum of the likelihood. Most of
-the error comes from the first wide interval, so on a coarse grid its halves are followed apart.
+up to 1 over all the boxes of a grid, so its errors hardly move the maximum of the likelihood. The
+first wide interval causes most of the error, so on a coarse grid its halves are followed apart.
 """
 
 import jax

@@ -17,6 +17,7 @@ from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import pile_cells
 from betajax.data.batch import DataFlags
 from betajax.families.core.interval_integral import log_interval_integral
+from betajax.families.core.level_table import Coded, look_up
 from betajax.families.inflated.costs import InflatedCosts
 from betajax.families.inflated.encoder import InflatedEncoder, InflatedFeatures
 from betajax.families.protocols import Costs, ExactStep, Family, GradientStep, Prior
@@ -27,6 +28,7 @@ from betajax.runtime.tracing import AnyArray, PyTree, namespace
 _PRIOR_ROWS = 0.05
 """Each mass, and the rest of its column, counts so many more rows, so that none falls to 0."""
 _NO_MASS = -1e4
+_NEGLIGIBLE = 1e-15
 _LOGIT_LIMIT = 30
 
 
@@ -40,17 +42,17 @@ class WithMasses(NamedTuple):
 class _Tables(NamedTuple):
     """Logarithms for each kind of value, all (d, M + 2, K)."""
 
-    from_mass: Array  # A mass's density over its cell.
-    from_base: Array  # The probability of no mass, times the margin's density over a pile's cell.
-    margin: Array  # That density alone.
+    total: Array  # The probability of no mass, or for a pile its cell's mean density either way.
+    unpiled: Array  # The probability of no mass.
+    smooth_share: Array  # The part of a pile that comes from the base family. 0 for other values.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Inflated(Family):
     """`params` holds those of `base`, and the log of each mass over its column's rest, (K, d, M).
 
-    With `dependent` columns, a row with several piled values has an approximate density. Each of
-    them gets an equal share of what the dependence adds to the density of them all.
+    With `dependent` columns, a row with several piled values has an approximate density: where some
+    of them come from their masses, the others count with their marginal distributions.
     """
 
     base: Any
@@ -90,38 +92,39 @@ class Inflated(Family):
         log_widths, in_use = jnp.log(high - low), cells.has_pile[None]
         margin = log_interval_integral(*jnp.broadcast_arrays(a, b, low, high)) - log_widths
         margin = jnp.where(in_use, margin + normalisers[..., None], 0)
-        from_mass = jnp.where(in_use, natural.masses[..., :-1] - log_widths, _NO_MASS)
+        rest = natural.masses[..., -1:]
+        odds = jnp.where(in_use, natural.masses[..., :-1] - log_widths - rest - margin, _NO_MASS)
+        share = jax.nn.log_sigmoid(-odds)
 
-        def extend(values: Array, n_kinds: int, filler: float = 0) -> Array:
-            return jnp.pad(values, ((0, 0), (0, 0), (0, n_kinds)), constant_values=filler)
+        def by_kind(piles: Array, others: Array) -> Array:
+            return jnp.moveaxis(jnp.concatenate([piles, others, 0 * rest], axis=-1), 0, -1)
 
-        from_base = extend(extend(margin, 1) + natural.masses[..., -1:], 1)
-        tables = extend(from_mass, 2, _NO_MASS), from_base, extend(margin, 2)
+        tables = _Tables(
+            by_kind(rest + margin - share, rest),
+            by_kind(rest + 0 * share, rest),
+            by_kind(share, 0 * rest),
+        )
         base = self.base.coefficients(natural.base, encoding)
-        if not self.dependent:
-            return WithMasses(base, jnp.moveaxis(jnp.logaddexp(*tables[:2]), 0, -1))
-        return WithMasses(base, _Tables(*(jnp.moveaxis(table, 0, -1) for table in tables)))
+        return WithMasses(base, tables if self.dependent else tables.total)
 
     def log_densities(self, coefficients: WithMasses, features: InflatedFeatures) -> Array:
         """Return the log-densities less the offset, (K, B). A pile has its cell's mean density."""
-        base, tables = (
-            self.base.log_densities(coefficients.base, features.base),
-            coefficients.masses,
-        )
+        base = self.base.log_densities(coefficients.base, features.base)
 
-        def look_up(table: Array) -> Array:
-            columns = np.arange(len(table), dtype=np.int32)[:, None]
-            return table.at[columns, features.kinds].get(mode="promise_in_bounds")
+        def add_up(table: Array) -> Array:
+            starts = table.shape[1] * np.arange(len(table), dtype=np.int32)[:, None]
+            codes = Coded(features.kinds, starts + features.kinds, None)
+            return look_up(table.reshape(-1, len(base)), codes)
 
         if features.lift is None:
-            return base + look_up(tables).sum(axis=0).T
+            return base + add_up(coefficients.masses)
         hidden, whole = jnp.split(base, 2, axis=1)
-        from_mass, from_base, margin = (look_up(table) for table in tables)
-        piled = (features.kinds < tables.margin.shape[1] - 2)[..., None]
-        dependence = (whole - hidden).T + features.lift[:, None] - margin.sum(axis=0)
-        dependence /= jnp.maximum(piled.sum(axis=0, dtype=base.dtype), 1)
-        from_base += jnp.where(piled, dependence[None], 0)
-        return hidden + jnp.logaddexp(from_mass, from_base).sum(axis=0).T
+        total, unpiled, all_smooth = map(add_up, coefficients.masses)
+        # Either every piled value comes from the base family, or at least one comes from its mass.
+        possible = all_smooth < -_NEGLIGIBLE
+        some_mass = jnp.log(-jnp.expm1(jnp.where(possible, all_smooth, -1)))
+        none = whole + features.lift[None] + unpiled
+        return jnp.where(possible, jnp.logaddexp(none, hidden + total + some_mass), none)
 
     def unresolved_columns(self, params: WithMasses, cells: Cells) -> AnyArray:
         """Ask the base family."""
