@@ -118,7 +118,7 @@ def test_censored_scores_against_normal_probabilities():
 
     @jax.jit
     def evaluate(correlation):
-        edges = gaussian.Edges(depths, np.zeros_like(depths))
+        edges = gaussian.Edges(depths, np.zeros_like(depths), np.zeros((1, 2)))
         scores = jnp.full((1, *sides.shape), inner)
         dependence = gaussian.invert(correlation)
         return gaussian.censored_log_copula(dependence, edges, scores, jnp.array(sides))

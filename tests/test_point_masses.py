@@ -137,11 +137,8 @@ def test_the_fit_and_its_errors_match_a_direct_maximisation(heaped):
     assert_allclose(mixture.masses[0, 0, order], special.softmax([*best.x[2:], 0])[:2], rtol=2e-3)
     slopes = [lambda v, i=i: optimize.approx_fprime(v, loss, 1e-4)[i] for i in range(4)]
     covariance = np.linalg.inv([optimize.approx_fprime(best.x, slope, 1e-4) for slope in slopes])
-    jacobian = optimize.approx_fprime(best.x, lambda v: special.softmax([*v[2:], 0])[:2])
-    errors = bj.standard_errors(mixture, heaped)
-    assert_allclose(
-        errors.masses[0, 0, order], np.diag(jacobian @ covariance @ jacobian.T) ** 0.5, rtol=0.02
-    )
+    errors = np.exp(best.x[:2]) * np.diag(covariance)[:2] ** 0.5
+    assert_allclose(bj.standard_errors(mixture, heaped).params.ravel(), errors, rtol=0.01)
     scores = bj.criteria(mixture, heaped)
     assert scores.bic - scores.aic == pytest.approx(4 * (np.log(3000) - 2))
 

@@ -15,9 +15,11 @@ from betajax.runtime.tracing import AnyArray, namespace
 _DENOMINATORS = np.arange(2, 41)
 _TOLERANCE = 5.1e-4
 """Fractions may have been written with three decimals."""
-_FEWEST_VALUES = 12
-_FINEST_GRID = 100
-"""Fractions with a common denominator up to this are an ordinary rounded column."""
+_FEWEST_VALUES = 9
+_LEAST_RANGE = 0.25
+"""So few trials always spread the fractions, whereas near a bound any value is close to one."""
+_MATCHED, _ON_ONE_GRID = 0.97, 0.85
+"""The share of rows that must be such fractions, and the most that may share a denominator."""
 
 
 def find_fractions(x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> np.ndarray | None:
@@ -25,17 +27,33 @@ def find_fractions(x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> n
     suspects = np.flatnonzero((cells.step > 0) & (cells.step < 1 / _FEWEST_VALUES))
     if not len(suspects):
         return None
-    rows = x if repeats is None else x[repeats > 0]
+    rows = np.arange(len(x)) if repeats is None else np.flatnonzero(repeats)
     rows, n_steps = rows[:: -(-len(rows) // STEP_ROWS)], np.zeros(x.shape[1], x.dtype)
     for j in suspects:
-        values = np.unique(rows[:, j])
-        multiples = values[(values > 0) & (values < 1), None] * _DENOMINATORS
+        inner = rows[(x[rows, j] > 0) & (x[rows, j] < 1)]
+        values, places = np.unique(x[inner, j], return_inverse=True)
+        if len(values) < _FEWEST_VALUES or np.ptp(values) < _LEAST_RANGE:
+            continue
+        counts = np.bincount(places, None if repeats is None else repeats[inner])
+        multiples = values[:, None] * _DENOMINATORS
         matches = abs(multiples - multiples.round()) < _TOLERANCE * _DENOMINATORS
-        if len(matches) >= _FEWEST_VALUES and matches.any(axis=1).all():
-            least = _DENOMINATORS[matches.argmax(axis=1)].tolist()
-            if math.lcm(*least) > _FINEST_GRID:
-                n_steps[j] = round(1.7 * math.sqrt(max(least)))
+        covered = counts @ np.logical_or.accumulate(matches, axis=1) >= _MATCHED * counts.sum()
+        if covered[-1] and (counts @ matches).max() < _ON_ONE_GRID * counts.sum():
+            # An even number of steps keeps a half in the middle of a cell.
+            n_steps[j] = 2 * round(0.85 * math.sqrt(_DENOMINATORS[covered.argmax()]))
     return n_steps if n_steps.any() else None
+
+
+def coarsened(cells: Cells, n_steps: AnyArray | None) -> Cells:
+    """Return the cells with each column of fractions rounded to its `n_steps`, (d,)."""
+    if n_steps is None:
+        return cells
+    xp = namespace(cells, n_steps)
+    step = xp.where(n_steps > 0, 1 / xp.maximum(n_steps, 1), cells.step)
+    width, reach = (
+        xp.where(n_steps[:, None] > 0, step[:, None] / 2, old) for old in (cells.width, cells.reach)
+    )
+    return cells._replace(step=step, width=width, reach=reach, coarsened=n_steps)
 
 
 def coarsen(x: AnyArray, cells: Cells) -> AnyArray:

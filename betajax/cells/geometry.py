@@ -40,16 +40,14 @@ def at_edges(columns: AnyArray, cells: Cells) -> tuple[AnyArray, AnyArray]:
     return lower, (1 - columns <= reach[:, 1:]) & ~lower
 
 
-def pile_cells(cells: Cells) -> tuple[Array, Array]:
+def pile_cells(cells: Cells) -> tuple[AnyArray, AnyArray]:
     """Return both ends of each pile's cell, (d, M). An unused place gets a harmless cell."""
-    values, widths = jnp.unstack(jnp.where(cells.has_pile[..., None], cells.piles, 0.5), axis=-1)
-    lower, upper = jnp.split(edge_widths(cells), 2, axis=1)
-    half = jnp.maximum(widths / 2, 2 * np.finfo(values.dtype).eps * values)
-    low, high = jnp.maximum(values - half, 0), jnp.minimum(values + half, 1)
-    return (
-        jnp.where(values == 1, 1 - upper, low),
-        jnp.where(values == 0, lower, high),
-    )
+    xp, dtype = namespace(cells), cells.piles.dtype
+    values, widths = xp.unstack(xp.where(cells.has_pile[..., None], cells.piles, 0.5), axis=-1)
+    lower, upper = xp.split(xp.maximum(cells.width, rounding_width(dtype)[None]), 2, axis=1)
+    half = xp.maximum(widths / 2, 2 * np.finfo(dtype).eps * values)
+    low, high = xp.maximum(values - half, 0), xp.minimum(values + half, 1)
+    return xp.where(values == 1, 1 - upper, low), xp.where(values == 0, lower, high)
 
 
 def on_piles(columns: AnyArray, cells: Cells) -> AnyArray:

@@ -14,7 +14,7 @@ from scipy.special import betainc, kl_div, logit, xlogy
 
 from betajax.cells import Cells
 from betajax.cells.detection import STEP_ROWS
-from betajax.cells.geometry import at_edges, rounding_width
+from betajax.cells.geometry import COARSE_STEP, at_edges, rounding_width
 
 MAX_PILES = 32
 """A column keeps only so many of its piles, the clearest ones."""
@@ -47,8 +47,14 @@ class _Levels(NamedTuple):
     totals: np.ndarray  # The rows below each border.
 
 
-def find_piles(x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> np.ndarray | None:
-    """Return the `Cells.piles` of rows, (N, d), that were each seen `repeats` times, or None."""
+def find_piles(
+    x: np.ndarray, repeats: np.ndarray | None, cells: Cells, doubtful: bool
+) -> np.ndarray | None:
+    """Return the `Cells.piles` of rows, (N, d), that were each seen `repeats` times, or None.
+
+    On a coarse scale the peak of a cluster looks like a pile, and only a fit can tell them apart.
+    Such `doubtful` piles are left out unless they are asked for.
+    """
     if repeats is not None and not repeats.all():
         x, repeats = x[repeats > 0], repeats[repeats > 0]
     suspects, windows, prices = [], [], []
@@ -66,7 +72,9 @@ def find_piles(x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> np.nd
     )
     gains, misfits = np.hstack(list(tests))
     # The whole column is the more powerful test, but only if one Beta describes it.
-    gains = np.maximum(gains[::2], np.where(misfits[1::2] < _GOOD_FIT, gains[1::2], 0)) - prices
+    whole = np.where(misfits[1::2] < _GOOD_FIT, gains[1::2], 0)
+    trusted = doubtful | (cells.step[[j for j, _, _ in suspects]] <= COARSE_STEP)
+    gains = np.maximum(np.where(trusted, gains[::2], 0), whole) - prices
     piles = np.zeros((x.shape[1], MAX_PILES, 2), x.dtype)
     sizes = np.zeros(x.shape[1], int)
     for place in np.argsort(-gains)[: (gains > 0).sum()]:

@@ -54,6 +54,7 @@ def update_mixture(
     -------
     Mixture
         With the components in the same order, and the leading axes of the prior and the counts.
+        Each place in the prior's `masses` becomes one more, very narrow, component at the end.
     """
     mixture = _as_prior(mixture)
     return _update_mixture(mixture, _counts_for(mixture, counts, successes, trials))

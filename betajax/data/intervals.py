@@ -42,8 +42,8 @@ class Intervals:
 
     @property
     def dtype(self) -> np.dtype:
-        """The dtype of the limits together."""
-        return self[:0].stacked().dtype
+        """The common dtype of the limits."""
+        return np.result_type(*(np.asarray(end[:0]) for end in (self.low, self.high)))
 
     @property
     def columns(self) -> Any:
@@ -74,4 +74,4 @@ class Intervals:
 def _take_rows(end: Any, rows: Any) -> Any:
     if hasattr(end, "iloc"):
         return end.iloc[rows[0] if isinstance(rows, tuple) and rows[1:] == (...,) else rows]
-    return (end if hasattr(end, "ndim") else np.asarray(end))[rows]
+    return (end if hasattr(end, "shape") else np.asarray(end))[rows]

@@ -22,6 +22,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_method_params, check_is_fitted, has_fit_parameter
 
 from betajax.cells import new_cells
+from betajax.cells.geometry import on_piles
 from betajax.data.intervals import Intervals
 from betajax.data.weights import are_frequencies, as_weights, check_weight_kind, weigh
 from betajax.estimators.base import MixtureEstimator
@@ -148,6 +149,7 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         X = self._keep_frame(X, table)
         template = _with_shared_cells(self.estimator, X, weights)
         varies = _varies(table if weights is None else table[counted])
+        unpiled = _without_piles(table, template)
 
         self.estimators_ = []
         for label, rows in zip(self.classes_.tolist(), members, strict=True):
@@ -156,7 +158,7 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
             if label in sizes:
                 estimator.set_params(n_components=sizes[label])
             no_prior = isinstance(estimator, MixtureEstimator) and estimator.shape_prior is None
-            if no_prior and (varies & ~_varies(table[rows])).any():
+            if no_prior and (varies & ~_varies(unpiled[rows])).any():
                 estimator.set_params(shape_prior=estimator.family.weak_shape_prior)
             options = _check_method_params(table, params, rows)
             try:
@@ -164,7 +166,7 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
             except ValueError as error:
                 error.add_note(f"Raised while fitting class {label!r}, of {len(rows)} row(s).")
                 raise
-        if _has_missing_values(template, table):
+        if _has_missing_values(template, unpiled):
             _pool_scarce_columns(self.estimators_)
 
     def _route(self, params: dict[str, Any]) -> dict[str, Any]:
@@ -256,6 +258,15 @@ def _with_shared_cells(estimator: Any, X: Any, weights: np.ndarray | None) -> An
             resolution=template.resolution,
         )
     return template.set_params(cells=cells, bounds=None, resolution=None)
+
+
+def _without_piles(table: Any, template: Any) -> Any:
+    """Return the table with NaN for the values that say nothing about the shapes."""
+    cells = getattr(template, "cells", None)
+    if getattr(cells, "piles", None) is None or not template.point_masses:
+        return table
+    unit = template.family.encoder.to_unit_scale(table, cells)
+    return np.where(on_piles(unit.T, cells).any(axis=1).T, np.nan, table)
 
 
 def _evidence(estimator: Any, X: Any) -> np.ndarray:

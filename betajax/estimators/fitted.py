@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, DensityMixin
-from sklearn.utils import check_random_state, get_tags
+from sklearn.utils import check_array, check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from betajax.data.arguments import as_column, check_count
@@ -207,7 +207,10 @@ def read_table(estimator: Any, X: Any, *, dtype: Any = None, **options: Any) -> 
     """Check a table's form and column names. Its values are left to the family."""
     if isinstance(X, Intervals):
         low = read_table(estimator, X.low, dtype=dtype, **options)
-        return Intervals(low, read_table(estimator, X.high, dtype=low.dtype, reset=False))
+        names, others = (list(getattr(end, "columns", ())) for end in (X.low, X.high))
+        if names != others and set(names) == set(others):
+            raise ValueError("The limits of Intervals have their columns in different orders.")
+        return Intervals(low, check_array(X.high, dtype=low.dtype, ensure_all_finite=False))
     return validate_data(
         estimator,
         X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X,

@@ -97,7 +97,8 @@ def fit(
     point_masses : bool, default True
         Give a value that occurs far more often than any Beta explains a probability of its own, if
         that shortens the message length. One column with K above 1 gets none, unless `init` has
-        them. A traced fit has masses only on the piles of `cells` or `init`.
+        them. Traced or sharded data gets them only on the piles of `cells`. With `fixed`, or under
+        a trace, a fit from `init` has the masses that `init` has.
     weight_concentration_prior : float ≥ 1, optional
         The concentration of a symmetric Dirichlet prior on the weights.
     shape_prior : (float, float), optional
@@ -140,7 +141,7 @@ def fit(
         )
     return in_double_if(
         needs_double(x, options.data_bounds, key, vars(options)),
-        lambda: solve_inputs(key, validate(x, n_components, options), options.callback),
+        lambda: solve_inputs(key, validate(x, n_components, options, key), options.callback),
     )
 
 
@@ -156,7 +157,8 @@ def find_cells(
     """Return the steps, edge cells, constant columns and piles that `fit` would find in `x`.
 
     Give them to a hand-built `Mixture` before running `em_step` on rounded data, or to several fits
-    whose densities must be comparable.
+    whose densities must be comparable. On a coarse scale, where a cluster can look like a pile, the
+    result has only those piles beside which one Beta describes the column.
 
     Parameters
     ----------

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding, new_cells
-from betajax.cells.fractions import coarsen
+from betajax.cells.fractions import coarsen, coarsened
 from betajax.cells.piles import find_piles
 from betajax.data.arguments import as_floats, as_log_priors, as_number, check_count, check_size
 from betajax.data.batch import Batch, DataFlags
@@ -55,7 +55,9 @@ class Inputs(NamedTuple):
     merged_rows: AnyArray = np.float32(0)  # The number of rows, if their repeats were merged.
 
 
-def validate(x: Any, n_components: int, options: FitOptions, sweep: bool = False) -> Inputs:
+def validate(
+    x: Any, n_components: int, options: FitOptions, key: Any = None, sweep: bool = False
+) -> Inputs:
     """Check the arguments of `fit`, or of a `sweep` over K. An error names the fault."""
     family, init, placement = options.fitted_family, options.init, Placement.of(x)
     if init is not None and (init.n_components, init.family) != (n_components, family):
@@ -64,7 +66,8 @@ def validate(x: Any, n_components: int, options: FitOptions, sweep: bool = False
             f"{n_components} of {family}."
         )
     family = reading(x, family)
-    options = options.replace(clean=options.clean and not isinstance(x, Intervals))
+    if isinstance(x, Intervals) or _holds_more_than_points(options):
+        options = options.replace(clean=False)
     sharded = placement.mesh is not None
     x = placement.put(x) if sharded else x
     x = as_rows(family.encoder, x, getattr(init, "n_columns", None), keep_spread=sharded)
@@ -79,7 +82,8 @@ def validate(x: Any, n_components: int, options: FitOptions, sweep: bool = False
     if x.shape[1] == 1 and n_components > 1 and not sweep and getattr(init, "masses", None) is None:
         options = options.replace(point_masses=False)  # The user may have counted the pile.
 
-    batch, unit, cells = read_training_rows(family, x, options, log_priors)
+    eager = not is_traced(key, x, vars(options))
+    batch, unit, cells = read_training_rows(family, x, options, log_priors, eager)
     merged = batch.x.shape[0] < x.shape[0]
     encoding = Encoding(cells, _find_flags(family.encoder, batch, cells, options))
     if is_traced(log_priors):
@@ -105,18 +109,38 @@ def validate(x: Any, n_components: int, options: FitOptions, sweep: bool = False
     )
 
 
+def _holds_more_than_points(options: FitOptions) -> bool:
+    """Tell whether the given model makes edge values or missing ones out of clean rows."""
+    cells = options.cells or getattr(options.init, "cells", None)
+    parts = getattr(cells, "coarsened", None), getattr(options.init, "masses", None)
+    return any(part is not None for part in parts)
+
+
 def read_training_rows(
-    family: Family, x: AnyArray, options: FitOptions, log_priors: AnyArray = None
+    family: Family,
+    x: AnyArray,
+    options: FitOptions,
+    log_priors: AnyArray = None,
+    eager: bool = False,
 ) -> tuple[Batch, AnyArray, Cells]:
-    """Return the checked rows, the sample weight that is worth one of them, and their cells."""
+    """Return the checked rows, the sample weight that is worth one of them, and their cells.
+
+    Only an `eager` fit can weigh doubtful piles, or find more than its start has.
+    """
     weights, unit, repeats = weigh(options.sample_weight, x, options.weight_kind)
-    encoder, cells = family.encoder, _given_cells(x, options)
+    encoder, cells, init = family.encoder, known_cells(x, options), options.init
     batch = check_rows(encoder, x, weights, cells, options.clean)._replace(log_priors=log_priors)
+    inherited = None if eager or init is None else cast(init, x.dtype).cells
     if options.cells is None:
-        exact = options.clean and options.resolution is None
+        exact, blank = (
+            options.clean and options.resolution is None,
+            new_cells(x, options.data_bounds),
+        )
         steps = as_resolution(0 if exact else options.resolution, x)
-        cells = to_host(_find_cells(encoder, batch.x, repeats, cells, steps))
-        if steps is None and namespace(batch, cells) is np:
+        cells = to_host(_find_cells(encoder, batch.x, repeats, blank, steps))
+        if inherited is not None:
+            cells = coarsened(cells._replace(grid=inherited.grid), inherited.coarsened)
+        elif steps is None and namespace(batch, cells) is np:
             cells = encoder.with_fractions(batch.x, repeats, cells)
     batch = batch._replace(x=coarsen(batch.x, cells))
     if namespace(batch, cells) is np:
@@ -124,28 +148,37 @@ def read_training_rows(
         whole = weights is None or (np.array_equal(weights, repeats) and is_count(weights).all())
         if whole and log_priors is None and (merged := encoder.merge_repeats(batch, cells)):
             batch, repeats = merged, merged.weights
-    return batch, unit, with_piles(cells, batch.x, repeats, family, options)
+    if inherited is not None and options.point_masses and family.inflated() is not None:
+        return batch, unit, cells._replace(piles=inherited.piles)
+    return batch, unit, with_piles(cells, batch.x, repeats, family, options, doubtful=eager)
 
 
 def with_piles(
-    cells: Cells, x: AnyArray, repeats: AnyArray | None, family: Family, options: FitOptions
+    cells: Cells,
+    x: AnyArray,
+    repeats: AnyArray | None,
+    family: Family,
+    options: FitOptions,
+    doubtful: bool = True,
 ) -> Cells:
     """Return the cells with the piles that the fit should consider, for checked rows `x`."""
     init, piles = options.init, None
     if not options.point_masses or options.clean or family.inflated() is None:
         pass
-    elif init is not None and init.masses is not None:
-        piles = as_floats(init.cells.piles, x.dtype)
-    elif options.fixed is None and options.cells is not None:
+    elif init is not None and options.fixed is not None:
+        piles = None if init.masses is None else as_floats(init.cells.piles, x.dtype)
+    elif options.cells is not None:
         piles = cells.piles
-    elif options.fixed is None and namespace(x, repeats, cells) is np:
-        piles = find_piles(x, repeats, cells)
+    elif namespace(x, repeats, cells) is np:
+        piles = find_piles(x, repeats, cells, doubtful)
     return cells._replace(piles=piles)
 
 
-def _given_cells(x: AnyArray, options: FitOptions) -> Cells:
+def known_cells(x: AnyArray, options: FitOptions) -> Cells:
+    """Return what the options say about the cells, before a look at the data."""
     if options.cells is None:
-        return new_cells(x, options.data_bounds)
+        cells, steps = new_cells(x, options.data_bounds), as_resolution(options.resolution, x)
+        return cells if steps is None else cells._replace(step=steps / cells.span)
     if not isinstance(options.cells, Cells) or options.cells.step.shape != x.shape[1:2]:
         raise ValueError(f"cells must come from find_cells, on data with {x.shape[1]} column(s).")
     return Cells(*(part if part is None else as_floats(part, x.dtype) for part in options.cells))

@@ -1,72 +1,105 @@
-"""The choice between a model with point masses and one without."""
+"""The choice of the piles that get a point mass."""
 
-import math
+from collections.abc import Callable
 
 import numpy as np
+from scipy.special import betainc, rel_entr
 
 from betajax.cells import Encoding
+from betajax.cells.geometry import pile_cells
 from betajax.cells.piles import shortfall
 from betajax.em.inputs import ModelInputs, ModelOptions
 from betajax.families.protocols import Prior
 from betajax.fitting.criteria import Criteria, score_fit, with_laplace_prior
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.result import FitResult, Status
-from betajax.mixture import assemble
-from betajax.mixture.forms import working_form
+from betajax.mixture import Mixture, assemble
+from betajax.mixture.forms import public_form, working_form
+from betajax.mixture.masses import unpiled_shares
 from betajax.runtime.tracing import AnyArray, to_host
 
 _FIRST_SHARE = 0.1
 """The masses of a start that has none share this much of each column."""
 
+type Solved = tuple[Inputs, FitResult]
 
-def rival_models(inputs: Inputs) -> list[Inputs]:
-    """Return the inputs with point masses on any piles, and then those without.
 
-    Masses that belong to fixed components have no rival.
-    """
-    family, (cells, flags), init = inputs.family, inputs.encoding, inputs.init
-    bare = cells._replace(piles=None)
-    plain = inputs._replace(
-        encoding=Encoding(bare, flags),
-        init=None if init is None else assemble(family, init.weights, init.params, bare),
-    )
-    if cells.piles is None or (inflated := family.inflated()) is None:
-        return [plain]
-
+def with_masses(inputs: Inputs, piles: AnyArray | None) -> Inputs:
+    """Return the inputs of the model that has a point mass on each of the `piles`, if any."""
+    family, flags, init = inputs.family, inputs.encoding.flags, inputs.init
+    cells, inflated = inputs.encoding.cells._replace(piles=piles), family.inflated()
+    if piles is None or inflated is None:
+        init = None if init is None else assemble(family, init.weights, init.params, cells)
+        return inputs._replace(encoding=Encoding(cells, flags), init=init)
     if init is not None:
-        masses, shape = init.masses, (init.n_components, *cells.has_pile.shape)
+        masses, shape = init.masses, (init.n_components, *piles.shape[:2])
         if masses is None or masses.shape != shape:
-            masses = np.full(shape, _FIRST_SHARE / shape[-1], inputs.unit.dtype)
+            masses = np.full(shape, _FIRST_SHARE / shape[-1], piles.dtype)
         init = working_form(assemble(family, init.weights, init.params, cells, masses))
     encoding = Encoding(cells, family.encoder.with_missing(flags))
     search_flags = inflated.encoder.search_flags(encoding)
-    piled = inputs._replace(
-        family=inflated, encoding=encoding, search_flags=search_flags, init=init
-    )
-    return [piled, plain] if inputs.constraints.fixed is None else [piled]
+    return inputs._replace(family=inflated, encoding=encoding, search_flags=search_flags, init=init)
 
 
-def leaves_no_room(piled: Inputs, plain: FitResult) -> bool:
-    """Tell whether a fit matches its piled columns so well that no mass could pay for itself."""
-    mixture, batch, cells = to_host((plain.mixture, piled.batch, piled.encoding.cells))
-    if int(plain.status) == Status.DEGENERATE:
-        return False
-    shapes = mixture.family.marginal_shapes(mixture.params)
-    price = math.log1p(batch.weights.sum()) * (1 + (mixture.weights > 0).sum()) / 2
-    return all(
-        shortfall(batch.x[:, j], batch.weights, cells.columns([j]), mixture.weights, shapes[:, j])
-        < price
+def solve_rivals(inputs: Inputs, solve: Callable[[Inputs], FitResult]) -> list[Solved]:
+    """Fit the model with the masses that pay for themselves, if any may, and the one without."""
+
+    def solved(piles: AnyArray | None) -> Solved:
+        model = with_masses(inputs, piles)
+        return model, solve(model)
+
+    piles = inputs.encoding.cells.piles
+    if piles is None or inputs.constraints.fixed is not None:
+        return [solved(piles)]
+    plain = solved(None)
+    if _leaves_no_room(inputs, plain[1]):
+        return [plain]
+    piled = solved(piles)
+    paying = _paying_piles(public_form(piled[1].mixture), to_host(inputs.batch.weights).sum())
+    if not paying.any():
+        return [plain]
+    if (paying != inputs.encoding.cells.has_pile).any():
+        piled = solved(piles * paying[..., None])
+    return [piled, plain]
+
+
+def _price(counts: np.ndarray) -> float:
+    """Return about what a mass adds to the message, in components of so many rows."""
+    return float(np.log1p(counts).sum() / 2)
+
+
+def _leaves_no_room(inputs: Inputs, plain: FitResult) -> bool:
+    """Tell whether a fit matches the piled columns so well that no mass could pay for itself."""
+    mixture, batch, cells = to_host((plain.mixture, inputs.batch, inputs.encoding.cells))
+    weights, shapes = mixture.weights, mixture.family.marginal_shapes(mixture.params)
+    price = _price(batch.weights.sum() * np.append(weights, 1))
+    return int(plain.status) != Status.DEGENERATE and all(
+        shortfall(batch.x[:, j], batch.weights, cells.columns([j]), weights, shapes[:, j]) < price
         for j in np.flatnonzero(cells.has_pile.any(axis=1))
     )
 
 
-def shortest_message(solved: list[tuple[Inputs, FitResult]]) -> int:
-    """Return the position of the sound fit whose message length is least."""
-    if len(solved) == 1:
-        return 0
-    prior = with_laplace_prior(ModelOptions()).prior(solved[0][0].unit.dtype)
-    lengths = [unless_degenerate(score_result(r, each, prior)[0].mml, r) for each, r in solved]
-    return int(np.argmin(lengths))
+def _paying_piles(mixture: Mixture, n_rows: float) -> np.ndarray:
+    """Tell which masses, (d, M), gain more than they cost, with all the shapes held as they are."""
+    mixture = to_host(mixture)
+    shapes = mixture.family.marginal_shapes(mixture.params).astype(float)
+    ends = np.array(pile_cells(mixture.cells), float)[:, None]
+    smooth = np.diff(betainc(shapes[..., :1], shapes[..., 1:], ends), axis=0)[0]
+    rest, counts = unpiled_shares(mixture)[..., None], n_rows * mixture.weights
+    shares = np.array([mixture.masses + rest * smooth, (mixture.masses + rest) * smooth], float)
+    if mixture.cells.shares_masses:
+        shares, counts = np.einsum("k,ikdm->idm", mixture.weights, shares)[:, None], np.r_[n_rows]
+    shares = shares.clip(1e-300, 1 - 1e-15)
+    gains = np.einsum("k,kdm->dm", counts, rel_entr(*shares) + rel_entr(*(1 - shares)))
+    return mixture.cells.has_pile & (gains > _price(counts))
+
+
+def shortest_message(rivals: list[Solved]) -> Solved:
+    """Return the sound fit whose message length is least."""
+    if len(rivals) == 1:
+        return rivals[0]
+    prior = with_laplace_prior(ModelOptions()).prior(rivals[0][0].unit.dtype)
+    return min(rivals, key=lambda each: unless_degenerate(score(*each, prior)[0].mml, each[1]))
 
 
 def unless_degenerate(criterion: float, result: FitResult) -> float:
@@ -75,7 +108,7 @@ def unless_degenerate(criterion: float, result: FitResult) -> float:
     return float(criterion) if usable else np.inf
 
 
-def score_result(result: FitResult, inputs: Inputs, prior: Prior) -> tuple[Criteria, AnyArray]:
+def score(inputs: Inputs, result: FitResult, prior: Prior) -> tuple[Criteria, AnyArray]:
     """Return the criteria of a fit on the rows of `inputs`, and the log-likelihood."""
     constraints = inputs.constraints._replace(prior=prior)
     given = result.mixture, inputs.batch, inputs.encoding.flags, constraints, inputs.unit

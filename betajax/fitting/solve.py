@@ -15,7 +15,7 @@ from betajax.fitting.em_state import EMState, initial_state, outranks, transfer
 from betajax.fitting.implicit import attach_derivatives
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.options import Callback
-from betajax.fitting.point_masses import leaves_no_room, rival_models, shortest_message
+from betajax.fitting.point_masses import Solved, shortest_message, solve_rivals, with_masses
 from betajax.fitting.problem import Problem, encode
 from betajax.fitting.result import FitResult, finalise, publish, trim
 from betajax.fitting.search.relabelling import contradicts_labels
@@ -46,31 +46,23 @@ def solve(
 
 def solve_inputs(key: Array, inputs: Inputs, callback: Callback | None) -> FitResult:
     """Encode and solve: step by step on the host, or as a differentiable program."""
-    rivals = rival_models(inputs)
     if not is_traced(key, inputs):
-        return solve_best(key, rivals, callback)[1]
-    inputs = rivals[0]  # The form of a traced result cannot depend on the data.
+        return solve_best(key, inputs, callback)[1]
+    # The form of a traced result cannot depend on the data, and a loop needs that of its start.
+    if inputs.init is None or inputs.init.masses is not None:
+        inputs = with_masses(inputs, inputs.encoding.cells.piles)
     # In lockstep a batch costs its slowest member at every stage, which a CPU cannot win back.
     one_by_one = jax.default_backend() == "cpu" and inputs.placement.mesh is None
     solve_whole = _solve_by_member if one_by_one else _solve_whole
     return publish(attach_derivatives(solve_whole(key, jax.lax.stop_gradient(inputs)), inputs))
 
 
-def solve_best(
-    key: Array, rivals: list[Inputs], callback: Callback | None
-) -> tuple[Inputs, FitResult]:
-    """Fit each of the rival models on the host, and return the best with its result."""
-    k = len(rivals[0].constraints.active)
-
-    def solve_one(inputs: Inputs) -> tuple[Inputs, FitResult]:
-        inputs = _in_slots(inputs)
-        return inputs, solve(key, inputs, encode(inputs), callback)
-
-    solved = [solve_one(rivals[-1])]
-    if len(rivals) > 1 and not leaves_no_room(rivals[0], solved[0][1]):
-        solved.insert(0, solve_one(rivals[0]))
-    best = shortest_message(solved) - len(solved)
-    return rivals[best], publish(trim(solved[best][1], k))
+def solve_best(key: Array, inputs: Inputs, callback: Callback | None) -> Solved:
+    """Fit on the host, and choose the point masses. Return the chosen model too."""
+    rivals = solve_rivals(_in_slots(inputs), lambda each: solve(key, each, encode(each), callback))
+    model, result = shortest_message(rivals)
+    result = publish(trim(result, len(inputs.constraints.active)))
+    return model._replace(constraints=inputs.constraints), result
 
 
 def _in_slots(inputs: Inputs) -> Inputs:

@@ -17,9 +17,9 @@ from betajax.em.expectation import expect_rows
 from betajax.fitting.degeneracy import mark_redundant
 from betajax.fitting.driver import add_on_host, over_devices, run_pass_by_pass
 from betajax.fitting.em_state import transfer
-from betajax.fitting.inputs import Inputs, as_resolution, validate, with_piles
+from betajax.fitting.inputs import Inputs, as_resolution, known_cells, validate, with_piles
 from betajax.fitting.options import FitOptions
-from betajax.fitting.point_masses import rival_models
+from betajax.fitting.point_masses import with_masses
 from betajax.fitting.problem import encode
 from betajax.fitting.result import FitResult, finalise, publish
 from betajax.fitting.solve import reach_maximum, solve_best
@@ -35,18 +35,19 @@ def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOption
     refuse_traced("A fit over chunks cannot be traced.", key, vars(options))
     if options.labels is not None or options.row_prior is not None:
         raise ValueError("A fit over chunks takes no labels or row_prior.")
-    encoder, bounds = options.fitted_family.encoder, options.data_bounds
-    seen = survey(
-        chunks, encoder, bounds, np.asarray(jax.random.key_data(key)), options.weight_kind
-    )
-    rivals = rival_models(_validate_sample(seen, n_components, options))
-    inputs = rivals[0] if len(rivals) == 1 else solve_best(key, rivals, options.callback)[0]
+    encoder, known = options.fitted_family.encoder, functools.partial(known_cells, options=options)
+    seen = survey(chunks, encoder, known, np.asarray(jax.random.key_data(key)), options.weight_kind)
+    inputs = _validate_sample(seen, n_components, options)
+    if inputs.encoding.cells.piles is None:
+        inputs = with_masses(inputs, None)
+    else:
+        inputs = solve_best(key, inputs, options.callback)[0]
     devices = options.devices or [None]
     dtype, flags, placement = seen.rows.dtype, inputs.encoding.flags, Placement.over(devices)
 
     def checked_pieces() -> Iterator[Batch]:
         weight = 0.0
-        for _, batch in read_chunks(chunks, encoder, bounds, seen.rows):
+        for _, batch in read_chunks(chunks, encoder, known, seen.rows):
             weight += batch.weights.sum()
             piece = Batch(coarsen(batch.x, inputs.encoding.cells), batch.weights / seen.unit)
             yield placement.put(piece.padded(encoder.padding, len(devices)))
@@ -81,17 +82,15 @@ def _validate_sample(seen: Survey, n_components: int, options: FitOptions) -> In
     encoder, cells = options.fitted_family.encoder, options.cells
     if cells is None:
         steps = as_resolution(options.resolution, seen.rows)
-        cells = seen.find_cells(encoder, new_cells(seen.rows, options.data_bounds), steps)
-        sample = seen.checked(encoder, cells)
-        cells = encoder.with_fractions(*sample, cells) if steps is None else cells
-        cells = with_piles(
-            cells, coarsen(sample[0], cells), sample[1], options.fitted_family, options
-        )
+        x, repeats = seen.checked(encoder, known_cells(seen.rows, options))
+        cells = seen.find_cells(encoder, x, repeats, new_cells(x, options.data_bounds), steps)
+        cells = encoder.with_fractions(x, repeats, cells) if steps is None else cells
+        cells = with_piles(cells, coarsen(x, cells), repeats, options.fitted_family, options)
     options = options.replace(cells=cells, bounds=None, resolution=None, devices=None)
     options = options.replace(sample_weight=seen.weights / seen.unit, weight_kind="frequency")
     inputs = validate(seen.rows, n_components, options)
     cells = inputs.encoding.cells
-    rows = np.nan_to_num(seen.extremes, nan=0.5)
+    rows = coarsen(np.nan_to_num(seen.extremes, nan=0.5), cells)
     if seen.has_missing or inputs.encoding.flags.missing:
         rows = np.concatenate([rows, np.nan * rows[:1]])
     flags = cells.for_new_rows(encoder.find_flags(rows, cells))

@@ -1,13 +1,13 @@
 """What one reading of chunked data shows: a sample of its rows, and its extremes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg.blas import dnrm2
 
-from betajax.cells import Cells, new_cells
+from betajax.cells import Cells
 from betajax.cells.detection import FEW_VALUES
 from betajax.data.batch import Batch
 from betajax.data.chunks import Chunks
@@ -17,11 +17,11 @@ from betajax.families.protocols import Encoder
 
 
 def read_chunks(
-    chunks: Chunks, encoder: Encoder, bounds: Any, like: Any = None
+    chunks: Chunks, encoder: Encoder, known: Callable[[Any], Cells], like: Any = None
 ) -> Iterator[tuple[np.ndarray, Batch]]:
     """Yield pieces, as recorded and as checked, of the width and dtype of `like`.
 
-    Their weights are float64.
+    Their weights are float64. `known` returns the cells against which a piece is checked.
     """
     seen = 0
     for x, weights in chunks.pieces():
@@ -30,7 +30,7 @@ def read_chunks(
         piece = piece.astype(like.dtype, copy=False)
         own = np.ones(len(x)) if weights is None else as_weights(weights, piece, exact=True)
         try:
-            batch = check_rows(encoder, piece, own, new_cells(piece, bounds))
+            batch = check_rows(encoder, piece, own, known(piece))
         except InvalidValueError as error:
             raise error.shifted(seen) from None
         seen += len(piece)
@@ -55,9 +55,15 @@ class Survey(NamedTuple):
         repeats = self.weights if self.frequencies else np.ones(len(scaled))
         return scaled, repeats.astype(scaled.dtype)
 
-    def find_cells(self, encoder: Encoder, cells: Cells, resolution: Any) -> Cells:
-        """Return the cells: steps from the sample, and edges from the true extremes."""
-        scaled, repeats = self.checked(encoder, cells)
+    def find_cells(
+        self,
+        encoder: Encoder,
+        scaled: np.ndarray,
+        repeats: np.ndarray,
+        cells: Cells,
+        resolution: Any,
+    ) -> Cells:
+        """Return the cells: steps from the `checked` sample, and edges from the true extremes."""
         found = encoder.find_cells(scaled, repeats, cells, resolution)
         scaled = scaled if (filled := encoder.fill_implied(scaled, found)) is None else filled
         # An extreme that is in the sample too must not look like a repeated one.
@@ -73,7 +79,11 @@ class Survey(NamedTuple):
 
 
 def survey(
-    chunks: Chunks, encoder: Encoder, bounds: Any, seed: np.ndarray, weight_kind: str = "auto"
+    chunks: Chunks,
+    encoder: Encoder,
+    known: Callable[[Any], Cells],
+    seed: np.ndarray,
+    weight_kind: str = "auto",
 ) -> Survey:
     """Check all the data, and keep a sample and the extremes."""
     check_weight_kind(weight_kind)
@@ -82,7 +92,7 @@ def survey(
     kept: list[np.ndarray] = []
     extremes: list[np.ndarray] = []
     cutoff, norm, frequencies, n_values = 1.0, 0.0, True, np.zeros(())
-    for piece, batch in read_chunks(chunks, encoder, bounds):
+    for piece, batch in read_chunks(chunks, encoder, known):
         weights = batch.weights
         total, norm = total + weights.sum(), np.hypot(norm, dnrm2(weights))  # Squares may overflow.
         frequencies = frequencies and bool(are_frequencies(weights, weight_kind))

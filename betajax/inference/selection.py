@@ -18,8 +18,8 @@ from betajax.families.protocols import Family, Prior, check_family
 from betajax.fitting.criteria import Criteria, with_laplace_prior
 from betajax.fitting.inputs import Inputs, validate
 from betajax.fitting.options import Callback, FitOptions
-from betajax.fitting.point_masses import rival_models, score_result, unless_degenerate
-from betajax.fitting.problem import Problem, encode
+from betajax.fitting.point_masses import score, solve_rivals, unless_degenerate, with_masses
+from betajax.fitting.problem import encode
 from betajax.fitting.result import FitResult, publish, trim
 from betajax.fitting.solve import solve
 from betajax.mixture.slots import loose_slots
@@ -142,26 +142,25 @@ def _sweep(
 ) -> Selection:
     # A sweep that may stop early pays for large shapes only if it reaches them.
     slots = [max(sizes) if patience is None else min(max(sizes), loose_slots(k)) for k in sizes]
-    rivals = [
-        (each, encode(each)) for each in rival_models(validate(x, slots[0], options, sweep=True))
-    ]
-    plain = rivals[-1][0]
-    prior = with_laplace_prior(options).prior(plain.unit.dtype)
+    inputs = validate(x, slots[0], options, sweep=True)
+    plain = encode(with_masses(inputs, None))
+    prior = with_laplace_prior(options).prior(inputs.unit.dtype)
+
+    def solve_model(model: Inputs) -> FitResult:
+        encoded = plain if model.encoding.cells.piles is None else encode(model)
+        return solve(key, model, encoded._replace(constraints=model.constraints), options.callback)
 
     def assess(size: int, n_slots: int, rough: bool) -> _Candidate:
-        check_size(n_slots, plain.batch.x)
-        return min((assess_model(*each, size, n_slots, rough) for each in rivals), key=_rank)
-
-    def assess_model(
-        inputs: Inputs, problem: Problem, size: int, n_slots: int, rough: bool
-    ) -> _Candidate:
+        check_size(n_slots, inputs.batch.x)
         constraints = inputs.constraints._replace(active=np.arange(n_slots) < size)
         sized = inputs._replace(constraints=constraints)
         if rough:
             rule = sized.rule._replace(tol=np.maximum(sized.rule.tol, _ROUGH_TOL))
             sized = sized._replace(rule=rule, thorough=np.False_)
-        result = solve(key, sized, problem._replace(constraints=constraints), options.callback)
-        scores = score_result(result, sized, prior)[0]
+        return min((judge(*rival, size) for rival in solve_rivals(sized, solve_model)), key=_rank)
+
+    def judge(sized: Inputs, result: FitResult, size: int) -> _Candidate:
+        scores = score(sized, result, prior)[0]
         if criterion == "cv":
             value = _held_out_loss(key, sized, prior, options.callback)
         else:
@@ -171,7 +170,7 @@ def _sweep(
         return _Candidate(rank, publish(trim(result, size)), scores, value)
 
     tried: list[_Candidate] = []
-    best, work = 0, plain.batch.x.shape[0] * plain.family.pass_cost(plain.encoding.flags)
+    best, work = 0, inputs.batch.x.shape[0] * inputs.family.pass_cost(inputs.encoding.flags)
     for size, n_slots in zip(sizes, slots, strict=True):
         beaten = any(sizes[best] < other < size for other in sizes[: len(tried)])
         rough = beaten and work > SINGLE_BLOCK
@@ -203,7 +202,7 @@ def _held_out_loss(key: Array, inputs: Inputs, prior: Prior, callback: Callback 
     for held_out in _draw_folds(key, weights):
         training = part(1 - held_out)
         result = solve(key, training, encode(training), callback)
-        loss -= float(score_result(result, part(held_out), prior)[1])
+        loss -= float(score(part(held_out), result, prior)[1])
     return loss
 
 

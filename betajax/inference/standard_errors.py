@@ -28,11 +28,10 @@ _SADDLE = 1.0
 
 
 class StandardErrors(NamedTuple):
-    """Standard errors, shaped like the mixture's `weights`, `params` and any point `masses`."""
+    """Standard errors, shaped like the `weights` and the `params` of the mixture."""
 
     weights: Array
     params: PyTree
-    masses: Array | None = None
 
 
 def count_coordinates(mixture: Mixture) -> int:
@@ -116,7 +115,7 @@ def _standard_errors(inputs: ModelInputs, unknown: Array) -> StandardErrors:
 
     def parameters(point: Array) -> StandardErrors:
         moved = constrain(mixture, unravel(point))
-        return StandardErrors(moved.weights, moved.params, moved.masses)
+        return StandardErrors(moved.weights, moved.params)
 
     def error(effects: Array) -> Array:
         loose, firm = (where_leading(part, effects**2, 0).sum(axis=0) for part in (flat, ~flat))

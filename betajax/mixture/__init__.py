@@ -34,7 +34,8 @@ class Mixture:
     bounds : array_like, shape (2,) or (d, 2), optional
         The range of the data, if it is not [0, 1].
     masses : array_like, shape (K, d, M), optional
-        Each component's probability of a point mass on each of the `piles` in `cells`.
+        Each component's probability of a point mass on each of the `piles` in `cells`. With a
+        single column, all the components have the same.
 
     Examples
     --------

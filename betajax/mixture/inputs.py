@@ -52,7 +52,8 @@ def read_rows(
         weights, unit, _ = weigh(sample_weight, x, weight_kind, need_some=False)
     batch = check_rows(encoder, x, weights, mixture.cells, clean)
     batch = batch if as_points else batch._replace(x=coarsen(batch.x, mixture.cells))
-    clean, mixture = clean and mixture.masses is None, working_form(mixture)
+    clean = clean and mixture.masses is None and mixture.cells.coarsened is None
+    mixture = working_form(mixture)
     encoder = mixture.family.encoder
     flags = DataFlags() if clean else encoder.find_flags(batch.x, mixture.cells)
     flags = mixture.cells.for_new_rows(flags.untied if as_points else flags)

@@ -20,6 +20,7 @@ from sklearn.mixture import GaussianMixture
 import betajax as bj
 from experiments import report
 from experiments.benchmarks.problems import Design, random_problem
+from experiments.benchmarks.rounding import FAMILIES, random_mixture, record
 from experiments.benchmarks.timing import (
     SEEDS,
     best_time,
@@ -117,18 +118,20 @@ def passes() -> None:
 
 
 def recorded() -> None:
-    """Print what edges, ties and gaps cost, against the same data without them."""
-    print("| data | clean ms | edges | rounded | 20% gaps |\n|---|---|---|---|---|")
+    """Print what edges, rounding, missing values and piles cost, against data without them."""
+    print("| data | clean ms | edges | 2 decimals | 7 points | 20% missing | 20% zeros |")
+    print("|---|---|---|---|---|---|---|")
     for x, k in [
         (methylation_like(850_000), 3),
         (overlapping(200_000, 8, 8), 8),
         (overlapping(1000, 2, 3), 3),
     ]:
-        gaps = np.where(np.random.default_rng(1).random(x.shape) < 0.2, np.nan, x)
+        holes = np.random.default_rng(1).random(x.shape) < 0.2
         edges = np.where(x < np.quantile(x, 0.02), 0, np.where(x > np.quantile(x, 0.98), 1, x))
+        rounded = x.round(2), (6 * x).round() / 6
         times = [
             best_time(functools.partial(bj.fit, jax.random.key(0), v, k))[0]
-            for v in (x, edges, x.round(2), gaps)
+            for v in (x, edges, *rounded, np.where(holes, np.nan, x), np.where(holes, 0, x))
         ]
         ratios = " | ".join(f"{seconds / times[0]:.1f}×" for seconds in times[1:])
         print(
@@ -136,11 +139,26 @@ def recorded() -> None:
         )
 
 
+def dependent() -> None:
+    """Print what rounding costs in the families with dependent columns, over three problems."""
+    print("| family | clean ms | 2 decimals | 7 points |\n|---|---|---|---|")
+    for label, family in list(FAMILIES.items())[1:]:
+        key, times = jax.random.key(0), []
+        fit = functools.partial(bj.fit, key, n_components=2, family=family)
+        for seed in range(3):
+            x = np.asarray(bj.sample(key, random_mixture(family, seed), 200_000)[0])
+            variants = x, record(x, 100, keep_sums=False), record(x, 6, keep_sums=False)
+            times.append([best_time(functools.partial(fit, v))[0] for v in variants])
+        clean, *others = np.array(times).T
+        ratios = (f"{np.median(t / clean):.1f}× ({np.max(t / clean):.1f}×)" for t in others)
+        print(f"| `{label}` | {1e3 * np.median(clean):.0f} | {' | '.join(ratios)} |", flush=True)
+
+
 def main() -> None:
     """Run the parts named on the command line, or all of them."""
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore", ConvergenceWarning)
-    for part in fits, passes, recorded:
+    for part in fits, passes, recorded, dependent:
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()
             print()

@@ -1,22 +1,21 @@
-"""The error in the shapes after rounding, with censoring and with clipping.
+"""The error in the shapes after rounding, on random problems of every continuous family.
 
-Run ``python -m experiments.benchmarks.rounding``.
+Run ``python -m experiments.benchmarks.rounding``, or name the families to measure.
 """
+
+import sys
 
 import jax
 import numpy as np
 
 import betajax as bj
 
-_CORRELATION = [[1, 0.8, -0.5], [0.8, 1, -0.6], [-0.5, -0.6, 1]]
-_COPULA = bj.CopulaBeta.Params([[[0.4, 3], [0.8, 4], [5, 2]]], [_CORRELATION])
-MIXTURES = {
-    "`Beta`": bj.Mixture(bj.Beta(), [0.5, 0.5], [[[0.4, 8], [3, 3]], [[10, 0.5], [2, 9]]]),
-    "`Dirichlet`": bj.Mixture(bj.Dirichlet(), [0.5, 0.5], [[0.3, 6, 0.6], [5, 0.4, 3]]),
-    "`MultivariateBeta`": bj.Mixture(bj.MultivariateBeta(), [0.5, 0.5], [[0.4, 3, 6], [9, 5, 0.5]]),
-    "`CopulaBeta`": bj.Mixture(bj.CopulaBeta(), [1.0], _COPULA),
+FAMILIES = {
+    type(family).__name__: family
+    for family in (bj.Beta(), bj.Dirichlet(), bj.MultivariateBeta(), bj.CopulaBeta())
 }
-GRIDS = {"5 points": 4, "1 decimal": 10, "2 decimals": 100, "8 bits": 255}
+GRIDS = {"5 points": 4, "7 points": 6, "1 decimal": 10, "2 decimals": 100, "8 bits": 255}
+N_PROBLEMS = 6
 
 
 def record(exact: np.ndarray, n_steps: int, keep_sums: bool) -> np.ndarray:
@@ -28,35 +27,54 @@ def record(exact: np.ndarray, n_steps: int, keep_sums: bool) -> np.ndarray:
     return (whole + (ranks < n_steps - whole.sum(axis=1, keepdims=True))) / n_steps
 
 
-def errors(fit: bj.FitResult, truth: bj.Mixture) -> str:
-    """Describe the largest relative error of any shape, and the largest of any correlation."""
-    if fit.status == bj.Status.DEGENERATE:
-        return "collapses"
-    (shapes, *rest), (true_shapes, *true_rest) = map(
-        jax.tree.leaves, (fit.mixture.params, truth.params), strict=True
+def random_mixture(family: bj.Family, seed: int) -> bj.Mixture:
+    """Draw two components in three columns, with shapes from 0.5 to 10."""
+    rng = np.random.default_rng(seed)
+    layout = {bj.Dirichlet(): (3,), bj.MultivariateBeta(): (4,)}.get(family, (3, 2))
+    params = np.exp(rng.uniform(np.log(0.5), np.log(10), (2, *layout)))
+    if family == bj.CopulaBeta():
+        loadings = rng.uniform(0.3, 0.95, (2, 3, 1)) * rng.choice([-1, 1], (2, 3, 1))
+        params = bj.CopulaBeta.Params(params, np.where(np.eye(3), 1, loadings * loadings.mT))
+    return bj.Mixture(family, [0.4, 0.6], params)
+
+
+def measure(family: bj.Family, n_steps: int, seed: int) -> list[float]:
+    """Return the largest error of a shape, whether all are on target, and whether K is right.
+
+    Last comes the largest error of a correlation, or NaN.
+    """
+    key, truth = jax.random.key(seed), random_mixture(family, seed)
+    keep_sums = family == bj.Dirichlet() and n_steps < 100 and seed % 2 == 0
+    x = record(np.asarray(bj.sample(key, truth, 200_000)[0]), n_steps, keep_sums)
+    sweep = bj.select(key, x, [1, 2, 3], family=family)
+    mixture = sweep.fits[1].mixture
+    rows, counts = np.unique(x, axis=0, return_counts=True)
+    errors = bj.standard_errors(mixture, rows, sample_weight=counts).params
+    order = np.argsort(np.asarray(mixture.weights))
+    (shapes, *rest), (spreads, *_) = (
+        [np.asarray(leaf)[order] for leaf in jax.tree.leaves(each)]
+        for each in (mixture.params, errors)
     )
-    others = [f", {np.abs(a - b).max():.3f}" for a, b in zip(rest, true_rest, strict=True)]
-    return f"{np.abs(shapes / true_shapes - 1).max():.1%}" + "".join(others)
+    true_shapes, *true_rest = jax.tree.leaves(truth.params)
+    misses = abs(shapes - true_shapes)
+    on_target = ((misses < 0.02 * true_shapes) | (misses < 3 * spreads)).all()
+    right = sweep.n_components == 2 and mixture.masses is None
+    correlation = abs(np.subtract(rest, true_rest)).max() if rest else np.nan
+    return [(misses / true_shapes).max(), on_target, right, correlation]
 
 
 def main() -> None:
     """Print the errors for each family and grid."""
     jax.config.update("jax_enable_x64", True)
-    key = jax.random.key(0)
-    print("| Family | Recorded to | Rows with a 0 or 1 | betajax | Clipped |")
-    print("|---|---|---|---|---|")
-    for label, truth in MIXTURES.items():
-        exact = np.asarray(bj.sample(key, truth, 200_000)[0])
-        k, family = truth.n_components, truth.family
+    print("| Family | Recorded to | Median | Worst | On target | True K | Correlations |")
+    print("|---|---|---|---|---|---|---|")
+    for label in sys.argv[1:] or FAMILIES:
         for name, n_steps in GRIDS.items():
-            x = record(exact, n_steps, keep_sums=family == bj.Dirichlet() and n_steps < 100)
-            censored = bj.fit(key, x, k, family=family)
-            # Plain cells take every value as exact. The true start spares clipping a bad optimum.
-            clipped = bj.fit(
-                key, x.clip(1e-10, 1 - 1e-10), k, init=truth, fixed=[False] * k, cells=truth.cells
-            )
-            edges = ((x == 0) | (x == 1)).any(axis=1).mean()
-            row = label, name, f"{edges:.0%}", errors(censored, truth), errors(clipped, truth)
+            runs = [measure(FAMILIES[label], n_steps, seed) for seed in range(N_PROBLEMS)]
+            errors, on_target, right, correlations = np.array(runs).T
+            row = [f"`{label}`", name, f"{np.median(errors):.1%}", f"{errors.max():.1%}"]
+            row += [f"{on_target.sum():.0f}", f"{right.sum():.0f}"]
+            row += [f"{correlations.max():.3f}".replace("nan", "")]
             print(f"| {' | '.join(row)} |", flush=True)
 
 

@@ -150,14 +150,13 @@ class IntervalCopulaEncoder(IntervalEncoder, AveragedBetaEncoder):
         ends = logit(jnp.where((ends > 0) & (ends < 1), ends, self.padding))
         places = tuple(score_tables.locate_logits(end, flags) for end in jnp.unstack(ends))
         sweeps, marked = jnp.stack([points, intervals]), jnp.ones(len(x), bool)
-        halved = _halved(sweeps, DataFlags(coarse=True))
-        boxes = Boxes(marked, places, sides.astype(x.dtype), points, sweeps, halved)
+        boxes = Boxes(marked, places, sides.astype(x.dtype), points, sweeps, _first(intervals))
         return CopulaFeatures(rough, low, places[0], None, None, boxes), offset
 
 
-def _halved(sweeps: Array, flags: DataFlags) -> Array | None:
-    """Mark each row's first wide interval, if most rows may have several."""
-    return sweeps[1] & (sweeps[1].cumsum(axis=0, dtype=jnp.int32) == 1) if flags.coarse else None
+def _first(marks: Array) -> Array:
+    """Keep only the first mark of each row, (d, B)."""
+    return marks & (marks.cumsum(axis=0, dtype=jnp.int32) == 1)
 
 
 def _as_boxes(x: Array, sides: Array, observed: Array, encoding: Encoding) -> tuple[Boxes, Array]:
@@ -177,7 +176,6 @@ def _as_boxes(x: Array, sides: Array, observed: Array, encoding: Encoding) -> tu
     # Wide intervals leave the least normal distribution behind, so they come last.
     wide = at_edge | (step > COARSE_STEP)[:, None]
     sweeps = jnp.stack([observed & ~wide, observed & wide])
+    halved = _first(sweeps[1]) & (step > COARSE_STEP).any() if flags.coarse else None
     marked = cells.varies[:, None] & (wide | ~observed | ((step > 0)[:, None] & flags.exact))
-    return Boxes(
-        marked.any(axis=0), ends, sides, inside & (half == 0), sweeps, _halved(sweeps, flags)
-    ), widths
+    return Boxes(marked.any(axis=0), ends, sides, inside & (half == 0), sweeps, halved), widths

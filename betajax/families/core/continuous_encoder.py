@@ -13,7 +13,7 @@ from jax import Array
 
 from betajax.cells import Cells, Encoding
 from betajax.cells.detection import measure_cells
-from betajax.cells.fractions import coarsen, find_fractions
+from betajax.cells.fractions import coarsened, find_fractions
 from betajax.cells.geometry import anomaly_penalty, at_edges, scaling_error
 from betajax.data.batch import DataFlags
 from betajax.data.validation import Rule
@@ -75,11 +75,7 @@ class ContinuousEncoder(Encoder):
         """Find the fractions, and the cells of their rounded values."""
         if x.ndim > 2 or self.dimension(x.shape[1]) < x.shape[1]:
             return cells  # Neither limits nor the parts of a whole can be rounded one by one.
-        if (n_steps := find_fractions(x, repeats, cells)) is None:
-            return cells
-        steps = np.where(n_steps > 0, 1 / np.maximum(n_steps, 1), cells.step) * cells.span
-        rounded = coarsen(x, cells._replace(coarsened=n_steps))
-        return self.find_cells(rounded, repeats, cells, steps)._replace(coarsened=n_steps)
+        return coarsened(cells, find_fractions(x, repeats, cells))
 
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
         """Look for edge values, missing values and steps."""

@@ -111,5 +111,7 @@ class IntervalEncoder(ContinuousEncoder):
         offsets = jnp.where(given, log_widths + jnp.log(cells.span)[:, None], 0)
         offsets -= jnp.where(points, logs.sum(axis=1), jnp.where(intervals, log_widths, 0))
         parts = Logs(logs, offsets.sum(axis=0), jnp.zeros(0), observed)
-        rough, offset = self.stack(parts, centres.T, encoding)
+        # In a constant column, only an interval that misses the constant is an anomaly.
+        constants = cells.constant[:, :1] / cells.constant.sum(axis=1, keepdims=True).clip(1)
+        rough, offset = self.stack(parts, jnp.clip(constants, *x.T).T, encoding)
         return Limits(low, high, points, intervals, rough, offset)

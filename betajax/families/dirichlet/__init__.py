@@ -60,7 +60,8 @@ class DirichletEncoder(JointEncoder):
             off &= ~((x < -slack) | (x == np.inf)).any(axis=1)
         complaint = (
             f"which is not within {tolerance:g} of the whole. Divide each row by its sum, pass "
-            "bounds=(0, 100) for percentages, or use DirichletMultinomial for raw counts."
+            "bounds=(0, 100) for percentages or the resolution of rounded shares, or use "
+            "DirichletMultinomial for raw counts."
         )
         return [Rule(off, complaint), *super().rules(x, cells, flags)]
 
@@ -158,9 +159,10 @@ def _find_grid(x: AnyArray, repeats: AnyArray | None, cells: Cells) -> np.ndarra
     n_steps = round(1 / cells.step.min(where=cells.step > 0, initial=1))
     if not 1 < n_steps <= lattice.MAX_STEPS:
         return None
-    counted = lattice.on_grid(x, n_steps) * (1 if repeats is None else repeats)
+    complete = (x == x).all(axis=1) * (1 if repeats is None else repeats)
+    counted = lattice.on_grid(x, n_steps) * complete
     closed = counted @ lattice.keeps_sum(x, n_steps).astype(float) > 0.97 * counted.sum()
-    return np.array([n_steps, closed], x.dtype) if counted.any() else None
+    return np.array([n_steps, closed], x.dtype) if counted.sum() > 0.8 * complete.sum() else None
 
 
 def _step_behind(x: np.ndarray, sums: np.ndarray, cells: Cells) -> AnyArray:
@@ -170,7 +172,8 @@ def _step_behind(x: np.ndarray, sums: np.ndarray, cells: Cells) -> AnyArray:
     steps = measure_cells(np.where((x >= 0) & (x <= 1), x, np.nan), None, cells, None).step
     step = steps.min(where=steps > 0, initial=steps.max())
     # Each error has a variance of step²/12, and twice that allows for their bias near 0.
-    return step * (np.mean((sums - 1) ** 2) < x.shape[1] * step**2 / 6)
+    errors = (sums - 1)[abs(sums - 1) <= x.shape[1] * step / 2]
+    return step * ((errors**2).sum() < len(errors) * x.shape[1] * step**2 / 6)
 
 
 def _least_remainder(cells: Cells) -> AnyArray:

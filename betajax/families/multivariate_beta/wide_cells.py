@@ -58,14 +58,27 @@ def find_wide_levels(x: AnyArray, cells: Cells) -> AnyArray | None:
     wide = (near_ones | (step > COARSE_STEP)) & (levels > 0.49 * step) & cells.varies[:, None]
     if namespace(x, cells) is np:
         # The table costs time, so it leaves out the levels that no row has.
-        wide, (x, step) = np.array(wide), to_host((x, step))
+        wide, levels, (x, step) = np.array(wide), np.array(levels), to_host((x, step))
         for j in np.flatnonzero(wide.any(axis=1)):
-            halves = np.rint(2 * (1 - x[:, j]) / step[j])
+            halves = 2 * (1 - x[:, j]) / step[j]
+            halves = np.rint(halves[abs(halves - np.rint(halves)) < 2 * _TOLERANCE])
             wide[j] &= np.isin(counts[0], halves[halves <= _HALF_STEPS])
+            if step[j] > COARSE_STEP:
+                others = _off_levels(x[:, j], step[j, 0], levels[j, wide[j]])
+                free = np.flatnonzero(~wide[j])[: len(others)]
+                levels[j, free], wide[j, free] = others[: len(free)], True
     if not may_hold(wide):
         return None
     size = 4 * math.ceil(wide.sum(axis=1).max() / 4) if xp is np else _HALF_STEPS
     return xp.sort(xp.where(wide, levels, NO_LEVEL), axis=1)[:, :size]
+
+
+def _off_levels(column: np.ndarray, step: float, levels: np.ndarray) -> np.ndarray:
+    """Return a coarse column's inner values if they make a grid of their own, such as 0.2, 0.5."""
+    values = np.unique(column[np.minimum(column, 1 - column) > 0.49 * step])
+    if len(values) > _HALF_STEPS // 2:
+        return values[:0]
+    return values[~(abs(values[:, None] - levels) < _TOLERANCE * step).any(axis=1)]
 
 
 def code_wide_cells(columns: Array, encoding: Encoding) -> Array:
