@@ -233,6 +233,7 @@ def test_the_classifier_refuses_a_column_that_a_class_cannot_borrow():
         bj.MixtureClassifier(bj.MultivariateBetaMixture()).fit(x, [0, 0, 0, 1, 1, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep_sums", [False, True])
 def test_a_coarse_composition_has_the_share_of_draws_that_round_to_it(keep_sums):
     shapes = [0.4, 6, 2]
@@ -244,6 +245,14 @@ def test_a_coarse_composition_has_the_share_of_draws_that_round_to_it(keep_sums)
     common = x[firsts[counts > 1000]]
     found = [bj.log_likelihood(mixture, [row]) for row in common]
     assert_allclose(np.exp(found) / 16, counts[counts > 1000] / len(x), rtol=0.06, atol=1e-4)
+
+
+def test_multivariate_beta_integrates_over_a_grid_at_any_offset():
+    shapes, x = [3, 5, 4], np.array(list(itertools.product([0.2, 0.5, 0.8], repeat=2)))
+    cells = bj.find_cells(x, resolution=0.3)
+    mixture = bj.Mixture(bj.MultivariateBeta(), [1.0], [shapes], cells)
+    expected = np.log(shared_gamma_masses(shapes, x, 0.3) / 0.3**2).sum()
+    assert bj.log_likelihood(mixture, x) == pytest.approx(expected, abs=1e-3)
 
 
 def test_only_rounding_may_move_the_sum_of_a_composition():

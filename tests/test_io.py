@@ -60,7 +60,7 @@ def test_round_trip_of_cells_jax_leaves_and_batches(path):
     x = np.c_[np.random.default_rng(0).beta(0.3, 2, 500).round(2), np.full(500, 0.3)]
     mixture = Mixture(Beta(), [1], [[[1, 2], [3, 4]]], bounds=[(-1, 0.1), (0, 100)])
     mixture = mixture.replace(cells=measure_cells(x, None, mixture.cells, None))
-    assert all(part.any() for part in mixture.cells)
+    assert all(part.any() for part in jax.tree.leaves(mixture.cells))
     assert_round_trip(path, jax.device_put(mixture))
     assert_round_trip(path, jax.tree.map(lambda leaf: np.stack([leaf, leaf]), mixture))
 

@@ -205,3 +205,24 @@ def test_flat_tables_and_trials_are_drawn_as_pairs_of_counts(trials):
 def test_bad_tables_of_counts(model, x, trials, message):
     with pytest.raises(ValueError, match=message):
         plot.histogram(model, x, trials=trials)
+
+
+def test_a_point_mass_is_a_pin_and_leaves_the_pp_plot_straight():
+    rng = np.random.default_rng(0)
+    x = np.choose(rng.choice(3, 20_000, p=[0.1, 0.2, 0.7]), [0, 0.5, rng.beta(2, 5, 20_000)])
+    cells = bj.find_cells(x)
+    masses = np.where(cells.piles[None, ..., 0] == 0, 0.1, 0.2)
+    mixture = bj.Mixture(bj.Beta(), [1.0], [[[2, 5]]], cells, masses=masses)
+    ax = bj.plot.histogram(mixture, x)
+    assert {"10%", "20%"} <= {text.get_text() for text in ax.texts}
+    grid, curve = ax.lines[0].get_data()
+    np.testing.assert_allclose(curve, 0.7 * stats.beta.pdf(grid, 2, 5))
+    np.testing.assert_allclose(*bj.plot.pp(mixture, x).lines[1].get_data(), atol=0.01)
+
+
+def test_intervals_are_spread_over_their_range():
+    mixture, bins = bj.Mixture(bj.Beta(), [1.0], [[[1, 1]]]), bj.Intervals([0, 0.2], [0.2, 1])
+    (bars,) = bj.plot.histogram(mixture, bins, sample_weight=[1, 4]).patches
+    np.testing.assert_allclose(bars.get_data().values, 1)
+    line = bj.plot.pp(mixture, bins, sample_weight=[1, 4]).lines[1]
+    np.testing.assert_allclose(*line.get_data(), atol=1e-9)

@@ -1,4 +1,4 @@
-"""Mixtures that version 0.2.0 saved and pickled, with the log-densities that it gave them."""
+"""Mixtures that releases saved and pickled, with the log-densities that they gave them."""
 
 import json
 import pickle
@@ -10,24 +10,31 @@ import pytest
 
 import betajax as bj
 
-FOLDER = Path(__file__).parent / "fixtures" / "release_0_2"
-EXPECTED = json.loads((FOLDER / "expected.json").read_text("utf-8"))
+FIXTURES = Path(__file__).parent / "fixtures"
+EXPECTED = {
+    f"{path.parent.name}/{family}": expected
+    for path in sorted(FIXTURES.glob("release_*/expected.json"))
+    for family, expected in json.loads(path.read_text("utf-8")).items()
+}
+SAVED = [
+    f"{path.parent.name}/{path.stem}" for path in sorted(FIXTURES.glob("release_*/[A-Z]*.json"))
+]
 
 
-def unpickle(family):
-    return pickle.loads((FOLDER / f"{family}.pickle").read_bytes())
+def unpickle(name):
+    return pickle.loads((FIXTURES / f"{name}.pickle").read_bytes())
 
 
 @pytest.mark.parametrize("family", EXPECTED)
 def test_a_pickled_mixture_scores_as_it_did(family):
     mixture, expected = unpickle(family), EXPECTED[family]
-    assert type(mixture.family).__name__ == family
+    assert type(mixture.family).__name__ == Path(family).name
     np.testing.assert_allclose(bj.log_prob(mixture, expected["rows"]), expected["log_prob"], 1e-9)
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("[A-Z]*.json")), ids=lambda path: path.stem)
-def test_a_saved_mixture_equals_the_pickled_one(path):
-    loaded, pickled = bj.load(path), unpickle(path.stem)
+@pytest.mark.parametrize("family", SAVED)
+def test_a_saved_mixture_equals_the_pickled_one(family):
+    loaded, pickled = bj.load(FIXTURES / f"{family}.json"), unpickle(family)
     assert jax.tree.structure(loaded) == jax.tree.structure(pickled)
     jax.tree.map(np.testing.assert_array_equal, loaded, pickled)
 
@@ -35,6 +42,6 @@ def test_a_saved_mixture_equals_the_pickled_one(path):
 @pytest.mark.parametrize("family", EXPECTED)
 def test_new_pickles_name_the_same_modules(family):
     mixture = unpickle(family)
-    released = (FOLDER / f"{family}.pickle").read_bytes()
+    released = (FIXTURES / f"{family}.pickle").read_bytes()
     for part in mixture, mixture.cells, mixture.family:
         assert type(part).__module__.encode() in released
