@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
-from betajax import BetaMixture, Criteria, Selection, plot
+from betajax import BetaMixture, Criteria, Intervals, Selection, find_cells, plot
 from betajax.cells.detection import measure_cells
 from betajax.families import Beta, BetaBinomial, Dirichlet, DirichletMultinomial
 from betajax.fitting.result import FitResult, Status
@@ -155,7 +155,7 @@ def test_counts_with_one_total_get_a_bar_each(ax):
     plot.histogram(
         Mixture(BetaBinomial(), [1], [[[1, 1]]]), np.c_[successes, 20 - successes], ax=ax
     )
-    np.testing.assert_allclose(ax.patches[0].get_data().values[1:-1], 20 / 21)
+    assert_allclose(ax.patches[0].get_data().values[1:-1], 20 / 21)
 
 
 def test_columns_by_name(ax):
@@ -210,19 +210,19 @@ def test_bad_tables_of_counts(model, x, trials, message):
 def test_a_point_mass_is_a_pin_and_leaves_the_pp_plot_straight():
     rng = np.random.default_rng(0)
     x = np.choose(rng.choice(3, 20_000, p=[0.1, 0.2, 0.7]), [0, 0.5, rng.beta(2, 5, 20_000)])
-    cells = bj.find_cells(x)
+    cells = find_cells(x)
     masses = np.where(cells.piles[None, ..., 0] == 0, 0.1, 0.2)
-    mixture = bj.Mixture(bj.Beta(), [1.0], [[[2, 5]]], cells, masses=masses)
-    ax = bj.plot.histogram(mixture, x)
+    mixture = Mixture(Beta(), [1.0], [[[2, 5]]], cells, masses=masses)
+    ax = plot.histogram(mixture, x)
     assert {"10%", "20%"} <= {text.get_text() for text in ax.texts}
     grid, curve = ax.lines[0].get_data()
-    np.testing.assert_allclose(curve, 0.7 * stats.beta.pdf(grid, 2, 5))
-    np.testing.assert_allclose(*bj.plot.pp(mixture, x).lines[1].get_data(), atol=0.01)
+    assert_allclose(curve, 0.7 * stats.beta.pdf(grid, 2, 5))
+    assert_allclose(*plot.pp(mixture, x).lines[1].get_data(), atol=0.01)
 
 
 def test_intervals_are_spread_over_their_range():
-    mixture, bins = bj.Mixture(bj.Beta(), [1.0], [[[1, 1]]]), bj.Intervals([0, 0.2], [0.2, 1])
-    (bars,) = bj.plot.histogram(mixture, bins, sample_weight=[1, 4]).patches
-    np.testing.assert_allclose(bars.get_data().values, 1)
-    line = bj.plot.pp(mixture, bins, sample_weight=[1, 4]).lines[1]
-    np.testing.assert_allclose(*line.get_data(), atol=1e-9)
+    mixture, bins = Mixture(Beta(), [1.0], [[[1, 1]]]), Intervals([0, 0.2], [0.2, 1])
+    (bars,) = plot.histogram(mixture, bins, sample_weight=[1, 4]).patches
+    assert_allclose(bars.get_data().values, 1)
+    line = plot.pp(mixture, bins, sample_weight=[1, 4]).lines[1]
+    assert_allclose(*line.get_data(), atol=1e-9)

@@ -58,6 +58,12 @@ def test_a_pile_is_found_on_any_fine_scale(seed, value, decimals):
     assert value in piles_in(np.where(rng.random(3000) < 0.15, value, x))
 
 
+@given(st.integers(0, 2**31), st.sampled_from([3, 10, 50]), st.sampled_from([50, 500]))
+def test_copies_of_rows_make_no_pile(seed, most, n):
+    rng = np.random.default_rng(seed)
+    assert piles_in(rng.beta(2, 3, (n, 2)), sample_weight=rng.integers(most + 1, size=n)) == []
+
+
 def test_a_heavy_relative_weight_makes_no_pile():
     x, weights = np.random.default_rng(0).beta(2, 3, 500), np.r_[100.5, np.ones(499)]
     assert piles_in(x, sample_weight=weights) == []
@@ -148,8 +154,10 @@ def test_the_fit_and_its_errors_match_a_direct_maximisation(heaped):
 def test_every_way_to_fit_gives_the_masses(heaped):
     expected, cells = bj.fit(KEY, heaped, 1), bj.find_cells(heaped)
     assert expected.log_likelihood == pytest.approx(bj.log_likelihood(expected.mixture, heaped))
+    traced = jax.jit(lambda x, cells: bj.fit(KEY, x, 1, cells=cells).mixture)
+    assert not traced(np.random.default_rng(1).beta(0.9, 2, 3000).round(2), cells).masses.any()
     for mixture in [
-        jax.jit(lambda x, cells: bj.fit(KEY, x, 1, cells=cells))(heaped, cells).mixture,
+        traced(heaped, cells),
         bj.fit(KEY, bj.Chunks(np.split(heaped, 3)), 1).mixture,
         bj.em_step(expected.mixture, heaped)[0],
         bj.m_step(expected.mixture, expected.statistics),

@@ -57,24 +57,26 @@ def find_piles(
     """
     if repeats is not None and not repeats.all():
         x, repeats = x[repeats > 0], repeats[repeats > 0]
-    suspects, windows, prices = [], [], []
+    suspects, windows, tests = [], [], []
     for j in np.flatnonzero(cells.varies & _may_repeat(x, repeats, cells)):
         levels = _count_levels(x[:, j], repeats, cells.columns([j]))
         n = levels.totals[-1]
-        for i, price in _suspects(levels):
+        for i, *test in _suspects(levels):
             suspects.append((j, levels.values[i], levels.widths[i]))
             windows += [_window(levels, i, rows) for rows in (math.sqrt(n) / 2, None)]
-            prices.append(price)
+            tests.append(test)
     if not suspects:
         return None
-    tests = (
+    prices, rises = np.array(tests).T
+    batches = (
         _test(*np.stack(some, axis=1)) for some in itertools.batched(windows, 512, strict=False)
     )
-    gains, misfits = np.hstack(list(tests))
+    gains, misfits = np.hstack(list(batches))
     # The whole column is the more powerful test, but only if one Beta describes it.
-    whole = np.where(misfits[1::2] < _GOOD_FIT, gains[1::2], 0)
-    trusted = doubtful | (cells.step[[j for j, _, _ in suspects]] <= COARSE_STEP)
-    gains = np.maximum(np.where(trusted, gains[::2], 0), whole) - prices
+    near, one_beta = gains[::2], misfits[1::2] < _GOOD_FIT
+    coarse = cells.step[[j for j, _, _ in suspects]] > COARSE_STEP
+    unclear = doubtful * np.maximum(near, np.where(one_beta, 0, rises))
+    gains = np.maximum(np.where(coarse, unclear, near), np.where(one_beta, gains[1::2], 0)) - prices
     piles = np.zeros((x.shape[1], MAX_PILES, 2), x.dtype)
     sizes = np.zeros(x.shape[1], int)
     for place in np.argsort(-gains)[: (gains > 0).sum()]:
@@ -105,6 +107,7 @@ def _may_repeat(x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> np.n
 
 
 def _count_levels(column: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> _Levels:
+    counts: np.ndarray
     if repeats is None:
         values, counts = np.unique(column, return_counts=True)
     else:
@@ -119,15 +122,19 @@ def _count_levels(column: np.ndarray, repeats: np.ndarray | None, cells: Cells) 
 
     borders = np.r_[0, (values[1:] + values[:-1]) / 2, 1]
     widths = 2 * np.minimum(values - borders[:-1], borders[1:] - values)
-    if cells.step[0] > 0:
-        widths = np.minimum(cells.step[0], 2 * np.minimum(values, 1 - values))
+    if (step := cells.step[0]) > 0:
+        widths = np.minimum(step, 2 * np.minimum(values, 1 - values))
     edges = np.maximum(cells.width[0], rounding_width(column.dtype))
     widths = np.where(values == 0, edges[0], np.where(values == 1, edges[1], widths))
+    uneven = len(values) > 1 / COARSE_STEP and np.mean(abs(np.diff(values) - step) < step / 4) < 0.5
+    if (step == 0 or uneven) and len(values) > 2 and np.median(counts) >= 2:
+        # Off a grid, if most values repeat, they are copies of rows, which are no new evidence.
+        counts = counts / (2 * np.quantile(counts, 0.85, method="lower") - 1)
     return _Levels(values, counts, widths, borders, np.r_[0, counts.cumsum()])
 
 
-def _suspects(levels: _Levels) -> list[tuple[int, float]]:
-    """Return the levels that stand clearly above both sides, and the nats that each must gain."""
+def _suspects(levels: _Levels) -> list[tuple[int, float, float]]:
+    """Return the levels to test, the nats that each must gain, and those over a flat density."""
     values, counts, widths, borders, totals = levels
     if len(values) < 4:
         return []  # A Beta can give three cells any probabilities.
@@ -137,15 +144,14 @@ def _suspects(levels: _Levels) -> list[tuple[int, float]]:
     rows = math.sqrt(totals[-1]) / 2
     below = np.maximum(np.searchsorted(totals, totals[places] - rows, "right") - 1, 0)
     above = np.minimum(np.searchsorted(totals, totals[places + 1] + rows), len(values))
-    rates = [
-        (totals[last] - totals[first]) / np.maximum(borders[last] - borders[first], 1e-300)
-        for first, last in [(below, places), (places + 1, above)]
-    ]
-    seen, expected = counts[places], np.maximum(*rates) * widths[places] + 1e-300
+    first, last = np.array([below, places + 1]), np.array([places, above])
+    n_cells = np.minimum((borders[last] - borders[first]) / widths[places], last - first)
+    expected = ((totals[last] - totals[first]) / np.maximum(n_cells, 1e-30)).max(axis=0) + 1e-300
+    seen = counts[places]
     gains = np.where(seen > expected, kl_div(seen, expected), 0)
     # A density may fall steeply towards an edge, where a pile need not stand above its neighbour.
     likely = ~inner | (gains > prices / 2)
-    return list(zip(places[likely], prices[likely], strict=True))
+    return list(zip(places[likely], prices[likely], gains[likely], strict=True))
 
 
 def _window(levels: _Levels, place: int, rows: float | None) -> np.ndarray:

@@ -262,7 +262,7 @@ def _with_shared_cells(estimator: Any, X: Any, weights: np.ndarray | None) -> An
 
 def _without_piles(table: Any, template: Any) -> Any:
     """Return the table with NaN for the values that say nothing about the shapes."""
-    cells = getattr(template, "cells", None)
+    cells: Any = getattr(template, "cells", None)
     if getattr(cells, "piles", None) is None or not template.point_masses:
         return table
     unit = template.family.encoder.to_unit_scale(table, cells)

@@ -214,7 +214,7 @@ class IntervalBeta(AveragedBeta):
     encoder = IntervalBetaEncoder("Beta")
     hints = SearchHints(cost=30)
     pull_back = Family.pull_back
-    total_log_density = Family.total_log_density
+    total_log_density = Family.total_log_density  # type: ignore[assignment]
 
     def as_shown(self, params: Array, cells: Cells) -> tuple[Family, Array, None]:
         """Return `Beta`."""

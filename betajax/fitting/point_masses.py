@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy.special import betainc, rel_entr
 
 from betajax.cells import Encoding
@@ -16,7 +19,8 @@ from betajax.fitting.result import FitResult, Status
 from betajax.mixture import Mixture, assemble
 from betajax.mixture.forms import public_form, working_form
 from betajax.mixture.masses import unpiled_shares
-from betajax.runtime.tracing import AnyArray, to_host
+from betajax.runtime.arrays import take
+from betajax.runtime.tracing import AnyArray, namespace, to_host
 
 _FIRST_SHARE = 0.1
 """The masses of a start that has none share this much of each column."""
@@ -63,6 +67,21 @@ def solve_rivals(inputs: Inputs, solve: Callable[[Inputs], FitResult]) -> list[S
     return [piled, plain]
 
 
+def solve_traced(inputs: Inputs, solve: Callable[[Inputs], FitResult]) -> FitResult:
+    """Choose under a trace, where the model without masses has piles of no width instead."""
+    cells, flags = inputs.encoding
+    if cells.piles is None or inputs.init is not None:
+        return solve(inputs)
+
+    def attempt(piles: Array) -> tuple[FitResult, Array]:
+        model = inputs._replace(encoding=Encoding(cells._replace(piles=piles), flags))
+        result = solve(model)
+        return result, _message_length((model, result))
+
+    results, lengths = jax.lax.map(attempt, jnp.stack([cells.piles, 0 * cells.piles]))
+    return take(results, lengths.argmin())
+
+
 def _price(counts: np.ndarray) -> float:
     """Return about what a mass adds to the message, in components of so many rows."""
     return float(np.log1p(counts).sum() / 2)
@@ -71,7 +90,7 @@ def _price(counts: np.ndarray) -> float:
 def _leaves_no_room(inputs: Inputs, plain: FitResult) -> bool:
     """Tell whether a fit matches the piled columns so well that no mass could pay for itself."""
     mixture, batch, cells = to_host((plain.mixture, inputs.batch, inputs.encoding.cells))
-    weights, shapes = mixture.weights, mixture.family.marginal_shapes(mixture.params)
+    weights, shapes = mixture.weights, np.asarray(mixture.family.marginal_shapes(mixture.params))
     price = _price(batch.weights.sum() * np.append(weights, 1))
     return int(plain.status) != Status.DEGENERATE and all(
         shortfall(batch.x[:, j], batch.weights, cells.columns([j]), weights, shapes[:, j]) < price
@@ -96,16 +115,19 @@ def _paying_piles(mixture: Mixture, n_rows: float) -> np.ndarray:
 
 def shortest_message(rivals: list[Solved]) -> Solved:
     """Return the sound fit whose message length is least."""
-    if len(rivals) == 1:
-        return rivals[0]
-    prior = with_laplace_prior(ModelOptions()).prior(rivals[0][0].unit.dtype)
-    return min(rivals, key=lambda each: unless_degenerate(score(*each, prior)[0].mml, each[1]))
+    return rivals[0] if len(rivals) == 1 else min(rivals, key=_message_length)
 
 
-def unless_degenerate(criterion: float, result: FitResult) -> float:
+def _message_length(solved: Solved) -> AnyArray:
+    inputs, result = solved
+    prior = with_laplace_prior(ModelOptions()).prior(inputs.unit.dtype)
+    return unless_degenerate(score(inputs, result, prior)[0].mml, result)
+
+
+def unless_degenerate(criterion: AnyArray, result: FitResult) -> AnyArray:
     """Return the criterion, or infinity for a fit whose likelihood means nothing."""
-    usable = int(result.status) != Status.DEGENERATE and np.isfinite(criterion)
-    return float(criterion) if usable else np.inf
+    xp, status = namespace(criterion), to_host(result.status)
+    return xp.where((status != int(Status.DEGENERATE)) & xp.isfinite(criterion), criterion, np.inf)
 
 
 def score(inputs: Inputs, result: FitResult, prior: Prior) -> tuple[Criteria, AnyArray]:

@@ -15,7 +15,13 @@ from betajax.fitting.em_state import EMState, initial_state, outranks, transfer
 from betajax.fitting.implicit import attach_derivatives
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.options import Callback
-from betajax.fitting.point_masses import Solved, shortest_message, solve_rivals, with_masses
+from betajax.fitting.point_masses import (
+    Solved,
+    shortest_message,
+    solve_rivals,
+    solve_traced,
+    with_masses,
+)
 from betajax.fitting.problem import Problem, encode
 from betajax.fitting.result import FitResult, finalise, publish, trim
 from betajax.fitting.search.relabelling import contradicts_labels
@@ -81,7 +87,7 @@ def _solve_whole(key: Array, inputs: Inputs) -> FitResult:
         max_iter = jnp.where(inputs.batch.valid.all(), inputs.rule.max_iter, 0)
         inputs = inputs._replace(rule=inputs.rule._replace(max_iter=max_iter))
     k, inputs = len(inputs.constraints.active), _in_slots(inputs)
-    return trim(solve(key, inputs, encode(inputs)), k)
+    return trim(solve_traced(inputs, lambda each: solve(key, each, encode(each))), k)
 
 
 def _adapt_to_member(key: Array, inputs: Inputs) -> tuple[Array, Inputs]:

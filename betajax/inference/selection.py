@@ -166,7 +166,7 @@ def _sweep(
         else:
             value = getattr(scores, criterion)
         # Among degenerate fits the smallest is the least misleading.
-        rank = unless_degenerate(value, result), size
+        rank = float(unless_degenerate(value, result)), size
         return _Candidate(rank, publish(trim(result, size)), scores, value)
 
     tried: list[_Candidate] = []

@@ -4,6 +4,7 @@ Run ``python -m experiments.benchmarks.rounding``, or name the families to measu
 """
 
 import sys
+from typing import Any
 
 import jax
 import numpy as np
@@ -30,8 +31,8 @@ def record(exact: np.ndarray, n_steps: int, keep_sums: bool) -> np.ndarray:
 def random_mixture(family: bj.Family, seed: int) -> bj.Mixture:
     """Draw two components in three columns, with shapes from 0.5 to 10."""
     rng = np.random.default_rng(seed)
-    layout = {bj.Dirichlet(): (3,), bj.MultivariateBeta(): (4,)}.get(family, (3, 2))
-    params = np.exp(rng.uniform(np.log(0.5), np.log(10), (2, *layout)))
+    layout = {"Dirichlet": [3], "MultivariateBeta": [4]}.get(type(family).__name__, [3, 2])
+    params: Any = np.exp(rng.uniform(np.log(0.5), np.log(10), (2, *layout)))
     if family == bj.CopulaBeta():
         loadings = rng.uniform(0.3, 0.95, (2, 3, 1)) * rng.choice([-1, 1], (2, 3, 1))
         params = bj.CopulaBeta.Params(params, np.where(np.eye(3), 1, loadings * loadings.mT))

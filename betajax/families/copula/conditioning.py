@@ -36,9 +36,9 @@ def log_box(
     """
     if halved is None:
         return _condition_in_turn(correlation, ends, sides, points, sweeps, None)
-    twice = (jnp.concatenate([part, part], axis=-1) for part in (ends, sides, points, sweeps))
+    ends, sides, points, sweeps = (jnp.tile(part, 2) for part in (ends, sides, points, sweeps))
     signs = halved.astype(jnp.int32)
-    both = _condition_in_turn(correlation, *twice, halves=jnp.hstack([-signs, signs]))
+    both = _condition_in_turn(correlation, ends, sides, points, sweeps, jnp.hstack([-signs, signs]))
     lower, upper = jnp.split(both, 2, axis=1)
     return jnp.where(halved.any(axis=0)[None], jnp.logaddexp(lower, upper), lower)
 

@@ -113,7 +113,7 @@ class Inflated(Family):
 
         def add_up(table: Array) -> Array:
             starts = table.shape[1] * np.arange(len(table), dtype=np.int32)[:, None]
-            codes = Coded(features.kinds, starts + features.kinds, None)
+            codes = Coded(features.kinds, features.kinds + starts, None)
             return look_up(table.reshape(-1, len(base)), codes)
 
         if features.lift is None:
