@@ -12,15 +12,19 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
+# Most tests run each program a few times on little data, so optimising does not pay.
+jax.config.update("jax_disable_most_optimizations", True)
+COMPUTE_MUCH = {
+    *("test_binomial", "test_copula", "test_counts", "test_dependent_cells", "test_recipes"),
+    *("test_scale", "test_search", "test_segmentation", "test_stored_programs", "test_stress"),
+}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
 
 def pytest_configure(config):
     """Keep the tests' programs out of the user's cache. Workers inherit the directory."""
-    if config.option.markexpr == "not slow":
-        # The quick tests run each program a few times on little data, so optimising does not pay.
-        jax.config.update("jax_disable_most_optimizations", True)
     if store.VARIABLE not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="betajax-tests-")
         config.add_cleanup(folder.cleanup)
@@ -37,6 +41,14 @@ def data_dir():
     if "BETAJAX_DATA" not in os.environ:
         pytest.skip("BETAJAX_DATA is not set")
     return Path(os.environ["BETAJAX_DATA"])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _optimise_where_it_pays(request):
+    quick = request.config.option.markexpr == "not slow"
+    jax.config.update(
+        "jax_disable_most_optimizations", quick or request.path.stem not in COMPUTE_MUCH
+    )
 
 
 @pytest.fixture(autouse=True)

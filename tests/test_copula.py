@@ -113,8 +113,8 @@ def test_scores_far_in_the_tails_and_from_the_table():
 
 def test_censored_scores_against_normal_probabilities():
     rho, depths, inner = 0.6, np.array([[[-1, -0.5], [-0.8, -1.5]]]), 0.7
-    # Enough rows to be worked through in chunks: none, one, one and two scores censored.
-    sides = np.tile([[0.0, -1, 0, -1], [0, 0, 1, -1]], 300)
+    # Enough rows to be worked through in chunks: none, one, one and two censored, and one missing.
+    sides = np.tile([[0.0, -1, 0, -1, gaussian.ABSENT], [0, 0, 1, -1, 0]], 300)
 
     @jax.jit
     def evaluate(correlation):
@@ -123,7 +123,7 @@ def test_censored_scores_against_normal_probabilities():
         dependence = gaussian.invert(correlation)
         return gaussian.censored_log_copula(dependence, edges, scores, jnp.array(sides))
 
-    found = np.reshape(evaluate(correlations([rho])), (-1, 4))
+    found = np.reshape(evaluate(correlations([rho])), (-1, 5))
     joint = stats.multivariate_normal(cov=correlations([rho])[0])
     given_inner = stats.norm(rho * inner, np.sqrt(1 - rho**2))
     exact = [
@@ -139,6 +139,7 @@ def test_censored_scores_against_normal_probabilities():
     bound = joint.logpdf(cut.mean()) + (cut.entropy() - cut.var() / (2 * spread**2)).sum()
     np.testing.assert_allclose(found[:, 3], bound, 1e-10)
     assert bound < np.log(joint.cdf(limits))
+    np.testing.assert_allclose(found[:, 4], 0, atol=1e-12)
 
 
 def test_samples_and_covariance():

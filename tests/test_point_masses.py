@@ -192,15 +192,28 @@ def test_the_peaks_of_clusters_on_a_coarse_scale_get_no_masses():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [bj.MultivariateBeta(), bj.CopulaBeta()], ids=str)
-def test_dependent_columns_keep_their_parameters_beside_a_pile(family):
-    copula = bj.CopulaBeta.Params([[[3, 2], [5, 2]]], [[[1, 0.7], [0.7, 1]]])
-    truth = bj.Mixture(family, [1.0], copula if family == bj.CopulaBeta() else [[3, 5, 2]])
+def test_dependent_columns_keep_their_shapes_beside_a_pile():
+    truth = bj.Mixture(bj.MultivariateBeta(), [1.0], [[3, 5, 2]])
     x = np.asarray(bj.sample(KEY, truth, 200_000)[0]).round(1)
     x[np.random.default_rng(0).random(x.shape) < [0.1, 0.25]] = 1
-    mixture = bj.fit(KEY, x, 1, family=family).mixture
+    mixture = bj.fit(KEY, x, 1, family=truth.family).mixture
     assert_allclose(mixture.masses.sum(axis=-1), [[0.1, 0.25]], atol=0.005)
-    jax.tree.map(lambda *pair: assert_allclose(*pair, rtol=0.03), mixture.params, truth.params)
+    assert_allclose(mixture.params, truth.params, rtol=0.02)
+
+
+@pytest.mark.slow
+def test_a_piled_value_in_the_copula_comes_from_its_mass_or_depends_on_the_others():
+    params = bj.CopulaBeta.Params(SHAPES[:1], [[[1, 0.7], [0.7, 1]]])
+    smooth = bj.Mixture(bj.CopulaBeta(), [1.0], params, CELLS)
+    ways = np.array([[0, 100], [0, np.nan], [np.nan, 100], [0, 40], [np.nan, 40]])
+    both, first, second, beside, alone = np.exp(bj.log_prob(smooth, ways))
+    (p, q), (rest_p, rest_q) = MASSES[0, :, 0] / 0.5, REST[0]
+    expected = [
+        p * q + p * rest_q * second + rest_p * q * first + rest_p * rest_q * both,
+        rest_q * (p * alone + rest_p * beside),
+    ]
+    found = bj.log_prob(smooth.replace(masses=MASSES[:1]), ways[[0, 3]])
+    assert_allclose(found, np.log(expected), atol=1e-6)
 
 
 @pytest.mark.slow

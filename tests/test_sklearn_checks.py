@@ -1,6 +1,5 @@
 """scikit-learn's own checks, with their data mapped into each family's support."""
 
-import jax
 import numpy as np
 import pytest
 from scipy import sparse, special
@@ -12,14 +11,6 @@ import betajax as bj
 from tests.helpers import THREE, draw
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def _compile_quickly():
-    """The checks run many shapes of tiny data once each, so optimised code does not pay."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def squash(table):

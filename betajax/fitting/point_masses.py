@@ -91,7 +91,7 @@ def _leaves_no_room(inputs: Inputs, plain: FitResult) -> bool:
     """Tell whether a fit matches the piled columns so well that no mass could pay for itself."""
     mixture, batch, cells = to_host((plain.mixture, inputs.batch, inputs.encoding.cells))
     weights, shapes = mixture.weights, np.asarray(mixture.family.marginal_shapes(mixture.params))
-    price = _price(batch.weights.sum() * np.append(weights, 1))
+    price = _price(batch.weights.sum() * np.r_[weights, 1])
     return int(plain.status) != Status.DEGENERATE and all(
         shortfall(batch.x[:, j], batch.weights, cells.columns([j]), weights, shapes[:, j]) < price
         for j in np.flatnonzero(cells.has_pile.any(axis=1))
