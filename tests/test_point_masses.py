@@ -181,6 +181,17 @@ def test_structural_zeros_use_up_no_components():
 
 
 @pytest.mark.slow
+def test_a_pile_in_a_column_without_clusters_does_not_take_a_given_component():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=(2000, 1))
+    x = rng.beta(np.where(labels, 7, 4), np.where(labels, 4, 7), (2000, 4)).round(1)
+    x[:, 0] = np.where(rng.random(2000) < 0.4, 0, rng.beta(9, 9, 2000).round(1))
+    model = bj.BetaMixture(2, random_state=0).fit(x)
+    assert list(model.point_masses_) == [(0, 0)]
+    assert adjusted_rand_score(labels[:, 0], model.predict(x)) > 0.75
+
+
+@pytest.mark.slow
 def test_the_peaks_of_clusters_on_a_coarse_scale_get_no_masses():
     rng = np.random.default_rng(0)
     labels = rng.integers(2, size=(2000, 1))

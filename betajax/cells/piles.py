@@ -90,12 +90,15 @@ def find_piles(
 def shortfall(
     column: np.ndarray, repeats: np.ndarray, cells: Cells, weights: np.ndarray, shapes: np.ndarray
 ) -> float:
-    """Return the nats by which Betas, (K, 2), fall short of a column's own frequencies."""
+    """Return the most nats by which Betas, (K, 2), fall short around a pile of this column."""
     levels = _count_levels(column[repeats > 0], repeats[repeats > 0], cells)
-    if len(levels.values) > MAX_PILES:
-        return math.inf  # Chance alone would make it too large to tell anything.
-    shares = np.diff(weights @ betainc(*shapes.T[..., None].astype(float), levels.borders))
-    return float(kl_div(levels.counts, levels.totals[-1] * shares.clip(0)).sum())
+    n, worst = levels.totals[-1], 0.0
+    for value in cells.piles[cells.has_pile, 0]:
+        place = int(abs(levels.values - value).argmin())
+        *ends, counts = _window(levels, place, math.sqrt(n) / 2)
+        below, up_to = (weights @ betainc(*shapes.T[..., None].astype(float), end) for end in ends)
+        worst = max(worst, kl_div(counts, n * (up_to - below).clip(0)).sum())
+    return worst
 
 
 def _may_repeat(x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from scipy.special import betainc, rel_entr
 
-from betajax.cells import Encoding
+from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import pile_cells
 from betajax.cells.piles import shortfall
 from betajax.em.inputs import ModelInputs, ModelOptions
@@ -87,12 +87,23 @@ def _price(counts: np.ndarray) -> float:
     return float(np.log1p(counts).sum() / 2)
 
 
+def _smooth_shares(mixture: Mixture, cells: Cells) -> np.ndarray:
+    """Return the probability that each component's Beta gives each pile's cell, (K, d, M)."""
+    shapes = np.asarray(mixture.family.marginal_shapes(mixture.params), float)
+    ends = np.array(pile_cells(cells), float)[:, None]
+    return np.diff(betainc(shapes[..., :1], shapes[..., 1:], ends), axis=0)[0]
+
+
 def _leaves_no_room(inputs: Inputs, plain: FitResult) -> bool:
     """Tell whether a fit matches the piled columns so well that no mass could pay for itself."""
     mixture, batch, cells = to_host((plain.mixture, inputs.batch, inputs.encoding.cells))
     weights, shapes = mixture.weights, np.asarray(mixture.family.marginal_shapes(mixture.params))
     price = _price(batch.weights.sum() * np.r_[weights, 1])
-    return int(plain.status) != Status.DEGENERATE and all(
+    # A component that stands for a pile matches it, but may be needed for a cluster.
+    spent = (_smooth_shares(mixture, cells)[weights > 0] > 0.9) & cells.has_pile
+    if spent.any() or int(plain.status) == Status.DEGENERATE:
+        return False
+    return all(
         shortfall(batch.x[:, j], batch.weights, cells.columns([j]), weights, shapes[:, j]) < price
         for j in np.flatnonzero(cells.has_pile.any(axis=1))
     )
@@ -101,9 +112,7 @@ def _leaves_no_room(inputs: Inputs, plain: FitResult) -> bool:
 def _paying_piles(mixture: Mixture, n_rows: float) -> np.ndarray:
     """Tell which masses, (d, M), gain more than they cost, with all the shapes held as they are."""
     mixture = to_host(mixture)
-    shapes = mixture.family.marginal_shapes(mixture.params).astype(float)
-    ends = np.array(pile_cells(mixture.cells), float)[:, None]
-    smooth = np.diff(betainc(shapes[..., :1], shapes[..., 1:], ends), axis=0)[0]
+    smooth = _smooth_shares(mixture, mixture.cells)
     rest, counts = unpiled_shares(mixture)[..., None], n_rows * mixture.weights
     shares = np.array([mixture.masses + rest * smooth, (mixture.masses + rest) * smooth], float)
     if mixture.cells.shares_masses:

@@ -92,10 +92,12 @@ class DirichletEncoder(JointEncoder):
         return dataclasses.replace(flags, edges=edges, coarse=coarse, closed=closed, few_levels=few)
 
     def search_flags(self, encoding: Encoding) -> DataFlags | None:
-        """Search with the second-order formula."""
-        flags = encoding.flags
-        cheap = dataclasses.replace(flags, coarse=False, closed=False, few_levels=False)
-        return cheap if flags.coarse else None
+        """Search on a rough lattice, or with the second-order formula if there are many steps."""
+        if not (flags := encoding.flags).coarse:
+            return None
+        if flags.few_levels:
+            return dataclasses.replace(flags, rough=True)
+        return dataclasses.replace(flags, coarse=False, closed=False)
 
     def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
         """Add the missing parts and the slopes within cells to the linear features."""

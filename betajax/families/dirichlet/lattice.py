@@ -51,14 +51,15 @@ def keeps_sum(x: Array, n_steps: Array) -> Array:
 
 def place_on_lattice(x: Array, encoding: Encoding) -> GridRows:
     """Describe the cells of rows, (B, d)."""
-    (n_steps, closed), size = encoding.cells.grid, 20 if encoding.flags.few_levels else 10
+    (n_steps, closed), flags = encoding.cells.grid, encoding.flags
+    size = 6 if flags.rough else 20 if flags.few_levels else 10
     marked = on_grid(x, n_steps) & (keeps_sum(x, n_steps) | (closed == 0))
     marked &= (encoding.cells.varies[None] | (x == 0)).all(axis=1)
     nodes = jnp.where(marked[None], (2 * n_steps * x.T).round(), 0).astype(jnp.int32) * (size // 2)
 
     # Parts that were rounded separately lie within half a step of their values.
     starts, masks, signs = [-size // 2], [np.r_[0.5, [1] * (size - 1), 0.5]], [1 - closed]
-    if encoding.flags.closed:
+    if flags.closed:
         # Otherwise the largest remainders were rounded up, so all the errors lie within one step of
         # the greatest. For each place of that, take a box less the part that does not reach it.
         for top, sign in [(1, closed), (0, -closed)]:
