@@ -35,10 +35,13 @@ def find_fractions(x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> n
         if len(values) < _FEWEST_VALUES or np.ptp(values) < _LEAST_RANGE:
             continue
         counts = np.bincount(places, None if repeats is None else repeats[inner])
-        multiples = values[:, None] * _DENOMINATORS
-        matches = abs(multiples - multiples.round()) < _TOLERANCE * _DENOMINATORS
-        covered = counts @ np.logical_or.accumulate(matches, axis=1) >= _MATCHED * counts.sum()
-        if covered[-1] and (counts @ matches).max() < _ON_ONE_GRID * counts.sum():
+        denominators = np.r_[_DENOMINATORS, round(1 / cells.step[j])]
+        multiples, shares = values[:, None] * denominators, counts / counts.sum()
+        matches = abs(multiples - multiples.round()) < _TOLERANCE * denominators
+        covered = shares @ np.logical_or.accumulate(matches[:, :-1], axis=1) >= _MATCHED
+        # A few common values could all be near a fraction by chance.
+        varied = np.sort(shares)[1 - _FEWEST_VALUES :].sum() < _MATCHED
+        if covered[-1] and varied and (shares @ matches).max() < _ON_ONE_GRID:
             # An even number of steps keeps a half in the middle of a cell.
             n_steps[j] = 2 * round(0.85 * math.sqrt(_DENOMINATORS[covered.argmax()]))
     return n_steps if n_steps.any() else None

@@ -277,7 +277,7 @@ class IntervalCopulaBeta(CopulaBeta):
     encoder = IntervalCopulaEncoder("CopulaBeta")  # type: ignore[assignment]
 
     def inflated(self) -> None:
-        """Have no point masses."""
+        """Return None, since intervals have no piles."""
 
     def as_shown(self, params: CopulaParams, cells: Cells) -> tuple[Family, CopulaParams, None]:
         """Return `CopulaBeta`."""

@@ -93,14 +93,14 @@ class Inflated(Family):
         margin = log_interval_integral(*jnp.broadcast_arrays(a, b, low, high)) - log_widths
         margin = jnp.where(in_use, margin + normalisers[..., None], 0)
         rest = natural.masses[..., -1:]
-        odds = jnp.where(in_use, natural.masses[..., :-1] - log_widths - rest - margin, _NO_MASS)
-        share = jax.nn.log_sigmoid(-odds)
+        from_mass = jnp.where(in_use, natural.masses[..., :-1] - log_widths, _NO_MASS)
+        share = jax.nn.log_sigmoid(rest + margin - from_mass)
 
         def by_kind(piles: Array, others: Array) -> Array:
             return jnp.moveaxis(jnp.concatenate([piles, others, 0 * rest], axis=-1), 0, -1)
 
         tables = _Tables(
-            by_kind(rest + margin - share, rest),
+            by_kind(jnp.logaddexp(from_mass, rest + margin), rest),
             by_kind(rest + 0 * share, rest),
             by_kind(share, 0 * rest),
         )
