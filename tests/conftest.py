@@ -15,8 +15,15 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 # Most tests run each program a few times on little data, so optimising does not pay.
 jax.config.update("jax_disable_most_optimizations", True)
 COMPUTE_MUCH = {
-    *("test_binomial", "test_copula", "test_counts", "test_dependent_cells", "test_recipes"),
-    *("test_scale", "test_search", "test_segmentation", "test_stored_programs", "test_stress"),
+    *(
+        "test_binomial",
+        "test_cell_likelihood",
+        "test_copula",
+        "test_counts",
+        "test_dependent_cells",
+    ),
+    *("test_recipes", "test_scale", "test_search", "test_segmentation", "test_stored_programs"),
+    "test_stress",
 }
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
