@@ -128,7 +128,7 @@ def read_training_rows(
     Only an `eager` fit can weigh doubtful piles, or find more than its start has.
     """
     weights, unit, repeats = weigh(options.sample_weight, x, options.weight_kind)
-    encoder, cells, init = family.encoder, known_cells(x, options), options.init
+    encoder, cells, init = family.encoder, _known_cells(x, options), options.init
     batch = check_rows(encoder, x, weights, cells, options.clean)._replace(log_priors=log_priors)
     inherited = None if eager or init is None else cast(init, x.dtype).cells
     if options.cells is None:
@@ -174,11 +174,16 @@ def with_piles(
     return cells._replace(piles=piles)
 
 
-def known_cells(x: AnyArray, options: FitOptions) -> Cells:
+def stated_cells(x: AnyArray, bounds: Any, resolution: Any) -> Cells:
+    """Return plain cells with any steps that the user gave, against which `x` is checked."""
+    cells, steps = new_cells(x, bounds), as_resolution(resolution, x)
+    return cells if steps is None else cells._replace(step=steps / cells.span)
+
+
+def _known_cells(x: AnyArray, options: FitOptions) -> Cells:
     """Return what the options say about the cells, before a look at the data."""
     if options.cells is None:
-        cells, steps = new_cells(x, options.data_bounds), as_resolution(options.resolution, x)
-        return cells if steps is None else cells._replace(step=steps / cells.span)
+        return stated_cells(x, options.data_bounds, options.resolution)
     if not isinstance(options.cells, Cells) or options.cells.step.shape != x.shape[1:2]:
         raise ValueError(f"cells must come from find_cells, on data with {x.shape[1]} column(s).")
     return Cells(*(part if part is None else as_floats(part, x.dtype) for part in options.cells))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from betajax.cells import Encoding, new_cells
+from betajax.cells import Cells, Encoding, new_cells
 from betajax.cells.fractions import coarsen
 from betajax.data.arguments import refuse_traced
 from betajax.data.batch import Batch, DataFlags
@@ -17,7 +17,7 @@ from betajax.em.expectation import expect_rows
 from betajax.fitting.degeneracy import mark_redundant
 from betajax.fitting.driver import add_on_host, over_devices, run_pass_by_pass
 from betajax.fitting.em_state import transfer
-from betajax.fitting.inputs import Inputs, as_resolution, known_cells, validate, with_piles
+from betajax.fitting.inputs import Inputs, as_resolution, validate, with_piles
 from betajax.fitting.options import FitOptions
 from betajax.fitting.point_masses import with_masses
 from betajax.fitting.problem import encode
@@ -35,8 +35,11 @@ def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOption
     refuse_traced("A fit over chunks cannot be traced.", key, vars(options))
     if options.labels is not None or options.row_prior is not None:
         raise ValueError("A fit over chunks takes no labels or row_prior.")
-    encoder, known = options.fitted_family.encoder, functools.partial(known_cells, options=options)
-    seen = survey(chunks, encoder, known, np.asarray(jax.random.key_data(key)), options.weight_kind)
+    encoder, bounds, given = options.fitted_family.encoder, options.data_bounds, options.cells
+    steps = given.step * given.span if isinstance(given, Cells) else options.resolution
+    seen = survey(
+        chunks, encoder, bounds, np.asarray(jax.random.key_data(key)), options.weight_kind, steps
+    )
     inputs = _validate_sample(seen, n_components, options)
     if inputs.encoding.cells.piles is None:
         inputs = with_masses(inputs, None)
@@ -47,7 +50,7 @@ def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOption
 
     def checked_pieces() -> Iterator[Batch]:
         weight = 0.0
-        for _, batch in read_chunks(chunks, encoder, known, seen.rows):
+        for _, batch in read_chunks(chunks, encoder, bounds, steps, seen.rows):
             weight += batch.weights.sum()
             piece = Batch(coarsen(batch.x, inputs.encoding.cells), batch.weights / seen.unit)
             yield placement.put(piece.padded(encoder.padding, len(devices)))
@@ -82,8 +85,8 @@ def _validate_sample(seen: Survey, n_components: int, options: FitOptions) -> In
     encoder, cells = options.fitted_family.encoder, options.cells
     if cells is None:
         steps = as_resolution(options.resolution, seen.rows)
-        x, repeats = seen.checked(encoder, known_cells(seen.rows, options))
-        cells = seen.find_cells(encoder, x, repeats, new_cells(x, options.data_bounds), steps)
+        x, repeats = seen.checked(encoder, options.data_bounds, steps)
+        cells = seen.find_cells(encoder, new_cells(x, options.data_bounds), steps)
         cells = encoder.with_fractions(x, repeats, cells) if steps is None else cells
         cells = with_piles(cells, coarsen(x, cells), repeats, options.fitted_family, options)
     options = options.replace(cells=cells, bounds=None, resolution=None, devices=None)

@@ -1,7 +1,7 @@
 """What one reading of chunked data shows: a sample of its rows, and its extremes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +14,15 @@ from betajax.data.chunks import Chunks
 from betajax.data.validation import InvalidValueError, as_rows, check_rows
 from betajax.data.weights import are_frequencies, as_weights, check_weight_kind
 from betajax.families.protocols import Encoder
+from betajax.fitting.inputs import stated_cells
 
 
 def read_chunks(
-    chunks: Chunks, encoder: Encoder, known: Callable[[Any], Cells], like: Any = None
+    chunks: Chunks, encoder: Encoder, bounds: Any, resolution: Any, like: Any = None
 ) -> Iterator[tuple[np.ndarray, Batch]]:
     """Yield pieces, as recorded and as checked, of the width and dtype of `like`.
 
-    Their weights are float64. `known` returns the cells against which a piece is checked.
+    Their weights are float64.
     """
     seen = 0
     for x, weights in chunks.pieces():
@@ -30,7 +31,7 @@ def read_chunks(
         piece = piece.astype(like.dtype, copy=False)
         own = np.ones(len(x)) if weights is None else as_weights(weights, piece, exact=True)
         try:
-            batch = check_rows(encoder, piece, own, known(piece))
+            batch = check_rows(encoder, piece, own, stated_cells(piece, bounds, resolution))
         except InvalidValueError as error:
             raise error.shifted(seen) from None
         seen += len(piece)
@@ -49,21 +50,15 @@ class Survey(NamedTuple):
     n_values: np.ndarray  # The number of values in each column, with their repeats.
     has_missing: bool
 
-    def checked(self, encoder: Encoder, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+    def checked(self, encoder: Encoder, bounds: Any, resolution: Any) -> tuple[Any, np.ndarray]:
         """Return the sample on the unit scale, and how often each of its rows was seen."""
-        scaled = check_rows(encoder, self.rows, None, cells).x
+        scaled = check_rows(encoder, self.rows, None, stated_cells(self.rows, bounds, resolution)).x
         repeats = self.weights if self.frequencies else np.ones(len(scaled))
         return scaled, repeats.astype(scaled.dtype)
 
-    def find_cells(
-        self,
-        encoder: Encoder,
-        scaled: np.ndarray,
-        repeats: np.ndarray,
-        cells: Cells,
-        resolution: Any,
-    ) -> Cells:
-        """Return the cells: steps from the `checked` sample, and edges from the true extremes."""
+    def find_cells(self, encoder: Encoder, cells: Cells, resolution: Any) -> Cells:
+        """Return the cells: steps from the sample, and edges from the true extremes."""
+        scaled, repeats = self.checked(encoder, cells.bounds, resolution)
         found = encoder.find_cells(scaled, repeats, cells, resolution)
         scaled = scaled if (filled := encoder.fill_implied(scaled, found)) is None else filled
         # An extreme that is in the sample too must not look like a repeated one.
@@ -81,9 +76,10 @@ class Survey(NamedTuple):
 def survey(
     chunks: Chunks,
     encoder: Encoder,
-    known: Callable[[Any], Cells],
+    bounds: Any,
     seed: np.ndarray,
     weight_kind: str = "auto",
+    resolution: Any = None,
 ) -> Survey:
     """Check all the data, and keep a sample and the extremes."""
     check_weight_kind(weight_kind)
@@ -92,7 +88,7 @@ def survey(
     kept: list[np.ndarray] = []
     extremes: list[np.ndarray] = []
     cutoff, norm, frequencies, n_values = 1.0, 0.0, True, np.zeros(())
-    for piece, batch in read_chunks(chunks, encoder, known):
+    for piece, batch in read_chunks(chunks, encoder, bounds, resolution):
         weights = batch.weights
         total, norm = total + weights.sum(), np.hypot(norm, dnrm2(weights))  # Squares may overflow.
         frequencies = frequencies and bool(are_frequencies(weights, weight_kind))
