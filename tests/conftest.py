@@ -25,6 +25,18 @@ COMPUTE_MUCH = {
     *("test_recipes", "test_scale", "test_search", "test_segmentation", "test_stored_programs"),
     "test_stress",
 }
+EXTENDED = (
+    "finite_and_true[MultivariateBeta()-float64",
+    "finite_and_true[DirichletMultinomial()-float64",
+    "test_every_copula_outcome_is_finite[float64]",
+    "test_scikit_learns_checks[MultivariateBeta",
+    "[Copula(n_components=2)-check_estimators_dtypes]",
+    "test_multivariate_beta_recovers_its_shapes_beside_ones[shapes1]",
+    "test_the_copula_gives_a_box_its_probability",
+    "test_no_component_stands_for_one_investment",
+    "test_a_pile_in_a_column_without_clusters",
+    "test_dependent_columns_keep_their_shapes_beside_a_pile",
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -41,6 +53,8 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if "data_dir" in item.fixturenames:
         item.add_marker("real_data")
+    if any(part in item.name for part in EXTENDED):
+        item.add_marker("extended")
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from betajax.families.core.layouts import Layout, against_the_rest
 from betajax.families.core.shapes import MIN_SHAPE
 from betajax.families.dirichlet import lattice
 from betajax.runtime.arrays import totals
-from betajax.runtime.tracing import AnyArray, PyTree, certainly, may_hold, namespace
+from betajax.runtime.tracing import AnyArray, PyTree, may_hold, namespace, only_if
 from betajax.special.gamma import lgamma, log_normaliser
 
 
@@ -54,7 +54,9 @@ class DirichletEncoder(JointEncoder):
         off = abs(sums - 1) > tolerance + slack
         if may_hold(off):
             # Parts that were rounded separately may each be off by half a step.
-            step = _step_behind(x, sums, cells) if certainly(np.any, off) else cells.step.max()
+            step = cells.step.max()
+            if flags.edges:
+                step = only_if(off.any() & (step == 0), lambda: _step_behind(x, cells), step)
             off &= (abs(sums - 1) > step * x.shape[1] / 2 + slack) | (sums == 0)
             # Counts and percentages are out of range too, but the sum's remedy is the right one.
             off &= ~((x < -slack) | (x == np.inf)).any(axis=1)
@@ -167,15 +169,16 @@ def _find_grid(x: AnyArray, repeats: AnyArray | None, cells: Cells) -> np.ndarra
     return np.array([n_steps, closed], x.dtype) if counted.sum() > 0.8 * complete.sum() else None
 
 
-def _step_behind(x: np.ndarray, sums: np.ndarray, cells: Cells) -> AnyArray:
-    """Return the step of the cells, or else that of the rows if it explains their sums, or 0."""
-    if cells.step.any():
-        return cells.step.max()
-    steps = measure_cells(np.where((x >= 0) & (x <= 1), x, np.nan), None, cells, None).step
-    step = steps.min(where=steps > 0, initial=steps.max())
+def _step_behind(x: AnyArray, cells: Cells) -> AnyArray:
+    """Return the step of the rows if it explains their sums, or else 0."""
+    xp, d = namespace(x, cells), x.shape[1]
+    x = x if xp is np else jax.lax.stop_gradient(x)
+    steps = measure_cells(xp.where((x >= 0) & (x <= 1), x, np.nan), None, cells, None).step
+    step = xp.where(steps > 0, steps, steps.max()).min()
+    errors = x.sum(axis=1) - 1
     # Each error has a variance of step²/12, and twice that allows for their bias near 0.
-    errors = (sums - 1)[abs(sums - 1) <= x.shape[1] * step / 2]
-    return step * ((errors**2).sum() < len(errors) * x.shape[1] * step**2 / 6)
+    excess = xp.where(abs(errors) <= d * step / 2, errors**2 - d * step**2 / 6, 0).sum()
+    return xp.where(excess < 0, step, 0)
 
 
 def _least_remainder(cells: Cells) -> AnyArray:
