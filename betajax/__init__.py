@@ -15,12 +15,14 @@ from betajax.families import (
     Beta,
     BetaBinomial,
     Binomial,
+    Categorical,
     CopulaBeta,
     CustomFamily,
     Dirichlet,
     DirichletMultinomial,
     Family,
     MultivariateBeta,
+    Product,
 )
 from betajax.fitting.criteria import Criteria, criteria
 from betajax.fitting.fit import find_cells, fit
@@ -33,6 +35,7 @@ from betajax.mixture.coordinates import Unconstrained, constrain, unconstrain
 from betajax.mixture.density import log_likelihood, log_prob, responsibilities
 from betajax.mixture.marginals import cdf, covariance, mean, ppf, sf, thresholds
 from betajax.mixture.sampling import sample
+from betajax.mixture.separation import separation
 from betajax.segmentation import segment
 
 if TYPE_CHECKING:
@@ -45,6 +48,7 @@ if TYPE_CHECKING:
         DirichletMultinomialMixture,
         MixtureClassifier,
         MultivariateBetaMixture,
+        TableMixture,
     )
 
 __all__ = [
@@ -54,6 +58,7 @@ __all__ = [
     "BetaMixture",
     "Binomial",
     "BinomialMixture",
+    "Categorical",
     "Cells",
     "Chunks",
     "CopulaBeta",
@@ -71,10 +76,12 @@ __all__ = [
     "MixtureClassifier",
     "MultivariateBeta",
     "MultivariateBetaMixture",
+    "Product",
     "Selection",
     "StandardErrors",
     "Statistics",
     "Status",
+    "TableMixture",
     "Unconstrained",
     "cdf",
     "conjugate",
@@ -99,6 +106,7 @@ __all__ = [
     "segment",
     "segmentation",
     "select",
+    "separation",
     "sf",
     "special",
     "standard_errors",

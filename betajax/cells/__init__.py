@@ -38,7 +38,15 @@ class Cells(NamedTuple):
         and 0 for the others.
     grid : (2,) or None
         For compositions on a coarse grid, the number of steps in the whole, and then 1 if the
-        rounding kept each row's sum, or 0 if the parts were rounded separately.
+        rounding kept each row's sum, or 0 if the parts were rounded separately. A `Product` has a
+        dict of them, by the names of its groups.
+    categories : (d, L) or None
+        For columns of category codes, 1 for each code that occurred in training, and 0 elsewhere.
+    tails : (d, 2) or None
+        Where the bounds were estimated, the share of each edge cell's probability that lies beyond
+        its bound, and 0 elsewhere.
+    mean_logs : (d, 2) or None
+        Where the bounds were estimated, the means of log x and log(1 − x), for a weak prior.
     """
 
     bounds: AnyArray
@@ -49,6 +57,9 @@ class Cells(NamedTuple):
     piles: AnyArray = None
     coarsened: AnyArray = None
     grid: AnyArray = None
+    categories: AnyArray = None
+    tails: AnyArray = None
+    mean_logs: AnyArray = None
 
     @property
     def varies(self) -> AnyArray:
@@ -75,6 +86,15 @@ class Cells(NamedTuple):
         """Whether all components have the same masses, as one column cannot tell theirs apart."""
         return self.step.shape[-1] == 1
 
+    @property
+    def spread(self) -> AnyArray:
+        """About each column's standard deviation in the logit if its bounds are far, or else 1."""
+        xp = namespace(self)
+        if self.mean_logs is None:
+            return xp.ones_like(self.step)
+        gaps = 1 - xp.exp(self.mean_logs).sum(axis=-1)
+        return xp.sqrt(xp.where(gaps > 0, xp.minimum(8 * gaps, 1), 1))
+
     def columns(self, chosen: Any) -> Cells:
         """Return the cells of some of the columns."""
         return take(self._replace(grid=None), np.asarray(chosen))
@@ -97,6 +117,11 @@ class Encoding(NamedTuple):
 
 def plain_cells(shape: tuple[int, ...], dtype: DTypeLike, bounds: AnyArray = None) -> Cells:
     """Return the cells of exact values, for columns of shape (..., d)."""
+    if isinstance(bounds, str):
+        raise ValueError(
+            f"bounds must be numbers here; got {bounds!r}. Only fit, select and find_cells take "
+            '"data", for rows that are all in memory.'
+        )
     xp = namespace(bounds)
     limits = xp.asarray((0, 1) if bounds is None else bounds, dtype)
     if limits.shape[-1:] != (2,) or limits.shape[-2:-1] not in [(), (1,), shape[-1:]]:

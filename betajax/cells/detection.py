@@ -31,7 +31,7 @@ def measure_cells(
     columns = transposed(x)
     if repeats is not None:
         columns = xp.where(repeats[None] > 0, columns, xp.nan)
-    step = _find_steps(columns, repeats) if resolution is None else resolution / cells.span
+    step = find_steps(columns, repeats) if resolution is None else resolution / cells.span
     lower, upper = (
         _find_edge(distances, repeats, step, floor)
         for distances, floor in zip((columns, 1 - columns), rounding_width(x.dtype), strict=True)
@@ -87,7 +87,7 @@ def _find_edge(
     return extreme, width, xp.where(held, width, 0)
 
 
-def _find_steps(columns: AnyArray, repeats: AnyArray | None) -> AnyArray:
+def find_steps(columns: AnyArray, repeats: AnyArray | None) -> AnyArray:
     """Return the median gap between neighbouring values of each tied column, and 0 for others."""
     xp = namespace(columns, repeats)
     d, n = columns.shape

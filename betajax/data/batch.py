@@ -70,6 +70,9 @@ class DataFlags:
     closed: bool = _switch()  # Coarse compositions may have been rounded so as to keep their sums.
     rough: bool = _switch()
     """A lower bound on the likelihood will do, as in the search for the best maximum."""
+    piled: bool = _switch()  # In a part of a product, point masses may hide some values.
+    parts: dict[str, DataFlags] | None = None
+    """The flags of each part of a product."""
     levels: AnyArray = None
     """The rounded values, (d, L), whose cells a family tabulates."""
 
@@ -82,9 +85,9 @@ class DataFlags:
     def untied(self) -> DataFlags:
         """The flags for reading each inner value as a point, not as a cell."""
         wide = self.wide and (self.edges or self.missing)
-        return DataFlags(
-            self.edges, self.missing, constants=self.constants, wide=wide, rough=self.rough
-        )
+        parts = self.parts and {name: flags.untied for name, flags in self.parts.items()}
+        kept: Any = {"constants": self.constants, "rough": self.rough, "parts": parts}
+        return DataFlags(self.edges, self.missing, wide=wide, **kept)
 
     def with_levels(self, levels: AnyArray | None) -> DataFlags:
         """Return the same flags with other `levels`."""

@@ -31,6 +31,9 @@ def needs_double(x: Any, bounds: Any, *others: PyTree) -> bool:
         return False
     if isinstance(x, Intervals):
         return any(needs_double(end, bounds, x) for end in (x.low, x.high))
+    if isinstance(bounds, str):
+        # Estimated bounds may lie anywhere.
+        return not is_traced(x) and getattr(x, "dtype", None) != np.float32
     try:
         values, limits = np.asarray(x), np.asarray((0, 1) if bounds is None else bounds, float)
         values = values.astype(float) if values.dtype == object else values

@@ -10,6 +10,7 @@ from betajax.estimators.mixtures import (
     DirichletMultinomialMixture,
     MultivariateBetaMixture,
 )
+from betajax.estimators.table import TableMixture
 
 __all__ = [
     "BetaBinomialMixture",
@@ -20,4 +21,5 @@ __all__ = [
     "DirichletMultinomialMixture",
     "MixtureClassifier",
     "MultivariateBetaMixture",
+    "TableMixture",
 ]

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ from betajax.estimators.training import Training
 from betajax.fitting.fit import fit
 from betajax.fitting.options import MAX_ITER, N_INIT, TOL, FitOptions
 from betajax.fitting.result import FitResult, Status
-from betajax.inference.selection import fitting_shape_prior, select
+from betajax.inference.selection import Selection, fitting_shape_prior, select
 from betajax.mixture import Mixture
 from betajax.mixture.density import score_rows
 from betajax.mixture.inputs import read_recorded
@@ -34,6 +34,13 @@ _MODEL_OPTIONS = ("weight_kind", "weight_concentration_prior", "shape_prior")
 _AUTO_PATIENCE = 3
 _ROWS_PER_DEVICE = 50_000
 """With fewer rows than this each, more devices cost more time than they save."""
+
+
+class Outcome(NamedTuple):
+    """A fit, and the sweep over K that chose it, if there was one."""
+
+    result: FitResult
+    selection: Selection | None
 
 
 class MixtureEstimator(FittedMixture):
@@ -74,8 +81,9 @@ class MixtureEstimator(FittedMixture):
     random_state : int, RandomState or None
     verbose : int, default 0
         If positive, show a progress bar, which also says when the wait is for compilation.
-    bounds : array_like, shape (2,) or (d, 2), optional
-        The range of the data, by default [0, 1]. This and the next two do not apply to counts.
+    bounds : array_like, shape (2,) or (d, 2), or "data", optional
+        The range of the data, by default [0, 1]. "data" estimates it for each column. This and the
+        next two do not apply to counts.
     resolution : float or array_like, shape (d,), optional
         The step to which values were rounded, or 0 if they are exact. By default the ties show it.
     cells : Cells, optional
@@ -116,7 +124,7 @@ class MixtureEstimator(FittedMixture):
     def __init_subclass__(cls, **options: Any) -> None:
         """Complete a built-in estimator's docstring with the parameters and attributes above."""
         super().__init_subclass__(**options)
-        if cls.__doc__ and cls.__module__.startswith("betajax."):
+        if cls.__doc__ and cls.__module__.startswith("betajax.") and "__init__" not in vars(cls):
             shared = (
                 "Parameters\n" + (inspect.getdoc(MixtureEstimator) or "").split("Parameters\n")[1]
             )
@@ -257,29 +265,36 @@ class MixtureEstimator(FittedMixture):
             devices = jax.local_devices()
             if x.shape[0] >= _ROWS_PER_DEVICE * len(devices):
                 options["devices"] = devices
-            if isinstance(self.n_components, str):
-                result = self._select(x, options)
-            else:
-                warm = warm and self.n_components_ == self.n_components
-                init = self.mixture_ if warm else self.init
-                if warm and self.bounds is None and self.init is None and self.cells is None:
-                    options["bounds"] = (0, 1)  # Not those of the previous fit.
-                result = to_numpy(fit(self._key(), x, self.n_components, init=init, **options))
-                self.selection_: Any = None
-            self._keep(result.mixture)
+            outcome = self._solve(x, options, warm)
+            self._report(outcome)
             self._training = Training.of(x, model, per_row)
+        weights = self._training.per_row.get("sample_weight")
+        total = x.shape[0] if weights is None else weights.sum()
+        self.lower_bound_ = self.log_likelihood_ / float(total)
+        return outcome.result
+
+    def _solve(self, x: Any, options: dict[str, Any], warm: bool) -> Outcome:
+        if isinstance(self.n_components, str):
+            selection = self._select(x, options)
+            return Outcome(selection.best, selection)
+        warm = warm and self.n_components_ == self.n_components
+        init = self.mixture_ if warm else self.init
+        if warm and self.bounds is None and self.init is None and self.cells is None:
+            options["bounds"] = (0, 1)  # Not those of the previous fit.
+        return Outcome(to_numpy(fit(self._key(), x, self.n_components, init=init, **options)), None)
+
+    def _report(self, outcome: Outcome) -> None:
+        """Set the attributes that describe a fit."""
+        result, self.selection_ = outcome
+        self._keep(result.mixture)
         self._running = result.statistics
         self.status_ = Status(int(result.status))
         self.converged_ = self.status_ == Status.CONVERGED
         self.n_iter_ = int(result.n_iter)
         self.log_likelihood_ = float(result.log_likelihood)
-        weights = self._training.per_row.get("sample_weight")
-        total = x.shape[0] if weights is None else weights.sum()
-        self.lower_bound_ = self.log_likelihood_ / float(total)
         self.log_likelihood_history_ = result.history[: self.n_iter_]
-        return result
 
-    def _select(self, x: Any, options: dict[str, Any]) -> FitResult:
+    def _select(self, x: Any, options: dict[str, Any]) -> Selection:
         if self.n_components != "auto":
             raise ValueError(
                 f'n_components must be an integer or "auto"; got {self.n_components!r}.'
@@ -292,16 +307,18 @@ class MixtureEstimator(FittedMixture):
         chosen = select(
             self._key(), x, sizes, criterion=self.criterion, patience=_AUTO_PATIENCE, **options
         )
-        self.selection_ = to_numpy(chosen)
-        return self.selection_.best
+        return to_numpy(chosen)
 
     def _keep(self, mixture: Mixture) -> None:
+        self._keep_mixture(mixture)
+        setattr(self, f"{self._params_name}_", jax.tree.leaves(mixture.params)[0])
+
+    def _keep_mixture(self, mixture: Mixture) -> None:
         self.mixture_ = mixture
         self.n_components_ = mixture.n_components
         self.weights_ = mixture.weights
-        setattr(self, f"{self._params_name}_", jax.tree.leaves(mixture.params)[0])
         self.means_ = np.array(component_means(mixture))
-        self.point_masses_ = list_masses(mixture)
+        self.point_masses_: dict[Any, np.ndarray] = list_masses(mixture)
 
     def _warn(self, result: FitResult) -> None:
         if (n_steps := self.mixture_.cells.coarsened) is not None:

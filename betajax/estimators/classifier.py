@@ -19,7 +19,13 @@ from sklearn.utils.metadata_routing import (
     process_routing,
 )
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import _check_method_params, check_is_fitted, has_fit_parameter
+from sklearn.utils.validation import (
+    _check_method_params,
+    check_consistent_length,
+    check_is_fitted,
+    has_fit_parameter,
+    validate_data,
+)
 
 from betajax.cells import new_cells
 from betajax.cells.geometry import on_piles
@@ -27,6 +33,7 @@ from betajax.data.intervals import Intervals
 from betajax.data.weights import are_frequencies, as_weights, check_weight_kind, weigh
 from betajax.estimators.base import MixtureEstimator
 from betajax.estimators.fitted import read_table
+from betajax.estimators.table import TableMixture, check_frame
 from betajax.families.inflated import base_part
 from betajax.families.protocols import Prior
 from betajax.fitting.fit import find_cells
@@ -135,7 +142,13 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
                 "estimator must be a density estimator with score_samples, such as "
                 f"betajax.BetaMixture(); got {self.estimator!r}."
             )
-        table, labels = read_table(self, _values(X), y=y, allow_nd=True)
+        template = clone(self.estimator)
+        if of_frames := isinstance(template, TableMixture):
+            X, labels = check_frame(self, X, reset=True), validate_data(template, y=y)
+            table = template._table(X, reset=True, dtype=None)
+            check_consistent_length(table, labels)
+        else:
+            table, labels = read_table(self, _values(X), y=y, allow_nd=True)
         check_classification_targets(labels)
         weights = as_weights(sample_weight, table, need_some=True, exact=True)
         params = self._route(params if weights is None else params | {"sample_weight": weights})
@@ -146,26 +159,40 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
             [len(rows) if weights is None else weights[rows].sum() for rows in members]
         )
         sizes = self._sizes()
-        X = self._keep_frame(X, table)
-        template = _with_shared_cells(self.estimator, X, weights)
-        varies = _varies(table if weights is None else table[counted])
-        unpiled = _without_piles(table, template)
 
-        self.estimators_ = []
-        for label, rows in zip(self.classes_.tolist(), members, strict=True):
-            estimator = clone(template)
-            _refuse_empty_columns(estimator, table[rows], varies, label)
+        def fit_class(label: Any, rows: np.ndarray, estimator: Any) -> Any:
             if label in sizes:
                 estimator.set_params(n_components=sizes[label])
-            no_prior = isinstance(estimator, MixtureEstimator) and estimator.shape_prior is None
-            if no_prior and (varies & ~_varies(unpiled[rows])).any():
-                estimator.set_params(shape_prior=estimator.family.weak_shape_prior)
             options = _check_method_params(table, params, rows)
             try:
-                self.estimators_.append(estimator.fit(_take_rows(X, rows), **options))
+                return estimator.fit(_take_rows(X, rows), **options)
             except ValueError as error:
                 error.add_note(f"Raised while fitting class {label!r}, of {len(rows)} row(s).")
                 raise
+
+        classes = list(zip(self.classes_.tolist(), members, strict=True))
+        _settle_weight_kind(template, weights)
+        if of_frames:
+            # Its priors already keep a class from ruling a value out.
+            with jax.enable_x64():
+                template._recording = template._record(table, weights)
+            self.estimators_ = [fit_class(*each, copy.copy(template)) for each in classes]
+            for estimator in self.estimators_:
+                del estimator._recording
+            return
+
+        X = self._keep_frame(X, table)
+        template = _with_shared_cells(template, X, weights)
+        varies = _varies(table if weights is None else table[counted])
+        unpiled = _without_piles(table, template)
+        self.estimators_ = []
+        for label, rows in classes:
+            estimator = clone(template)
+            _refuse_empty_columns(estimator, table[rows], varies, label)
+            no_prior = isinstance(estimator, MixtureEstimator) and estimator.shape_prior is None
+            if no_prior and (varies & ~_varies(unpiled[rows])).any():
+                estimator.set_params(shape_prior=estimator.family.weak_shape_prior)
+            self.estimators_.append(fit_class(label, rows, estimator))
         if _has_missing_values(template, unpiled):
             _pool_scarce_columns(self.estimators_)
 
@@ -208,7 +235,10 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
     def predict_joint_log_proba(self, X: ArrayLike) -> np.ndarray:
         """Return log P(class) + log p(row | class), (N, C)."""
         check_is_fitted(self)
-        X = self._keep_frame(X, read_table(self, _values(X), reset=False, allow_nd=True))
+        if isinstance(self.estimator, TableMixture):
+            X = check_frame(self, X, reset=False)
+        else:
+            X = self._keep_frame(X, read_table(self, _values(X), reset=False, allow_nd=True))
         # With each class contiguous, NumPy reduces over the classes several times faster.
         densities = np.stack([_evidence(mixture, X) for mixture in self.estimators_]).T
         with np.errstate(divide="ignore"):
@@ -237,16 +267,17 @@ def _take_rows(X: Any, rows: np.ndarray) -> Any:
     return X[rows] if isinstance(X, Intervals) else _safe_indexing(X, rows)
 
 
-def _with_shared_cells(estimator: Any, X: Any, weights: np.ndarray | None) -> Any:
-    """Return a copy of `estimator` that reads every class on the cells of the whole of `X`."""
-    template = clone(estimator)
-    if not isinstance(template, MixtureEstimator):
-        return template
-    check_weight_kind(template.weight_kind)
-    if weights is not None and not are_frequencies(weights, template.weight_kind):
-        # Within one class, relative weights may happen to be whole numbers.
-        template.set_params(weight_kind="relative")
-    if template.cells is not None:
+def _settle_weight_kind(template: Any, weights: np.ndarray | None) -> None:
+    """Decide it for all the rows, since one class's relative weights may happen to be whole."""
+    if isinstance(template, MixtureEstimator):
+        check_weight_kind(template.weight_kind)
+        if weights is not None and not are_frequencies(weights, template.weight_kind):
+            template.set_params(weight_kind="relative")
+
+
+def _with_shared_cells(template: Any, X: Any, weights: np.ndarray | None) -> Any:
+    """Make `template` read every class on the cells of the whole of `X`, and return it."""
+    if not isinstance(template, MixtureEstimator) or template.cells is not None:
         return template
     with template._reading(X, {}, reset=True) as x:
         cells = find_cells(

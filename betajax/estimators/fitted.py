@@ -15,7 +15,7 @@ from betajax.data.arguments import as_column, check_count
 from betajax.data.intervals import Intervals
 from betajax.data.validation import InvalidValueError
 from betajax.data.weights import as_weights
-from betajax.estimators.summary import Summary, summarise, tally_special_values
+from betajax.estimators.summary import Summary, summarise
 from betajax.estimators.training import Training
 from betajax.families.protocols import Family
 from betajax.fitting.criteria import Criteria, criteria
@@ -23,6 +23,7 @@ from betajax.inference.standard_errors import StandardErrors, count_coordinates,
 from betajax.mixture import Mixture, marginals
 from betajax.mixture.prediction import predict
 from betajax.mixture.sampling import sample
+from betajax.mixture.separation import separation
 from betajax.runtime.compiled import program
 
 _SUMMARY_PARAMETERS = 200
@@ -143,14 +144,21 @@ class FittedMixture(DensityMixin, BaseEstimator):
         """
         check_is_fitted(self)
         if X is None:
-            return summarise(self, self._column_names(), None, None, {})
+            return self._summarise(None, {}, None)
         with self._reading(X, layout) as x:
             options = self._training.options_for(x, sample_weight, same_rows=True)
-            tallies = tally_special_values(self.mixture_, x, options)
-        small = count_coordinates(self.mixture_) <= _SUMMARY_PARAMETERS
-        errors = self.standard_errors(X, sample_weight, **layout) if small else None
-        scores = self.criteria(X, sample_weight, **layout)
-        return summarise(self, self._column_names(), scores, errors, tallies)
+            return self._summarise(x, options, criteria(self.mixture_, x, **options))
+
+    def _summarise(self, x: Any, options: dict[str, Any], scores: Criteria | None) -> Summary:
+        small = x is not None and count_coordinates(self.mixture_) <= _SUMMARY_PARAMETERS
+        errors = to_numpy(standard_errors(self.mixture_, x, **options)) if small else None
+        return summarise(self, x, options, scores, errors)
+
+    def separation(self) -> dict[Any, float]:
+        """Rank the columns by how well they tell components apart. See `betajax.separation`."""
+        scores = self._ask(separation)
+        names = self._column_names() or range(len(scores))
+        return {names[j]: float(scores[j]) for j in np.argsort(-scores, kind="stable")}
 
     def _ask(self, question: Any, *args: Any, **options: Any) -> Any:
         """Call a function of the fitted mixture, in the mixture's dtype."""

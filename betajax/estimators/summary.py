@@ -1,6 +1,7 @@
 """A fitted estimator as a plain-text table."""
 
 import collections
+import itertools
 from typing import Any
 
 import jax
@@ -11,8 +12,11 @@ from betajax.fitting.criteria import Criteria
 from betajax.inference.standard_errors import StandardErrors
 from betajax.mixture import Mixture
 from betajax.mixture.inputs import read_points
+from betajax.mixture.masses import list_masses
+from betajax.mixture.profiles import profiles
 
 _MOST_COLUMNS = 30
+_MOST_CATEGORIES = 8
 
 
 class Summary(str):
@@ -26,24 +30,13 @@ class Summary(str):
 
 def summarise(
     model: Any,
-    names: list[str] | None,
+    x: Any,
+    options: dict[str, Any],
     criteria: Criteria | None,
     errors: StandardErrors | None,
-    tallies: dict[str, np.ndarray],
 ) -> Summary:
     """Lay out the status, the criteria, and each component, and how the columns were recorded."""
-    lines = [
-        f"{type(model).__name__} with {model.n_components_} component(s): {model.status_.name} "
-        f"after {model.n_iter_} iteration(s), log-likelihood {model.log_likelihood_:.2f}"
-    ]
-    if criteria is not None:
-        lines.append(
-            "  ".join(
-                f"{name.upper()} {value:.2f}"
-                for name, value in zip(Criteria._fields[:4], criteria, strict=False)
-            )
-        )
-
+    lines, names = _heading(model, criteria), model._column_names()
     d, values = model.means_.shape[1], jax.tree.leaves(model.mixture_.params)[0]
     names = names or [f"x{j}" for j in range(d)]
     # Shapes beyond the columns' own belong to the component as a whole.
@@ -65,10 +58,55 @@ def summarise(
             lines.append(f"  {name:{width}}  {mean:>10}  {',  '.join(shapes)}{''.join(masses)}")
         if len(names) > _MOST_COLUMNS:
             lines.append(f"  … and {len(names) - _MOST_COLUMNS} more")
-    return Summary("\n".join(lines + _recording(model, names[:d], tallies)))
+    return Summary("\n".join(lines + _recording(model, names[:d], x, options)))
 
 
-def tally_special_values(
+def profile_clusters(model: Any, x: Any, options: dict[str, Any], criteria: Any) -> Summary:
+    """Describe a table's components side by side, from the column that separates them most."""
+    names, k = model._column_names(), model.n_components_
+    table = [["", "separation", *(f"cluster {i}" for i in range(k)), "overall"]]
+    table.append(["weight", "", *(f"{weight:.1%}" for weight in model.weights_), ""])
+    with jax.enable_x64():
+        found = profiles(model.mixture_, _MOST_COLUMNS)
+    for j, group in itertools.groupby(found, lambda line: line.column):
+        first, *_ = each = sorted(group, key=lambda line: -line.means.max())
+        table.append([str(names[j]), f"{first.separation:.2f}"])
+        if first.category is None:
+            pairs = zip(first.means, first.deviations, strict=True)
+            table[-1] += [*(f"{mean:.4g} ({sd:.2g})" for mean, sd in pairs), f"{first.overall:.4g}"]
+            continue
+        known = model.categories_[names[j]]
+        for line in each[:_MOST_CATEGORIES] if known else ():
+            shares = (f"{share:.0%}" for share in (*line.means, line.overall))
+            table.append([f"  {known[line.category]}", "", *shares])
+        if len(each) > _MOST_CATEGORIES:
+            table.append([f"  … and {len(each) - _MOST_CATEGORIES} more"])
+    if len(names) > _MOST_COLUMNS:
+        table.append([f"… and {len(names) - _MOST_COLUMNS} more"])
+    widths = [max(map(len, cells)) for cells in itertools.zip_longest(*table, fillvalue="")]
+    rows = (
+        "  ".join(
+            [label.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=False)]
+        ).rstrip()
+        for label, *cells in table
+    )
+    key = f"Dependence: {model.dependence_}. A number is shown as its mean (standard deviation)."
+    lines = [*_heading(model, criteria), key, "", *rows, *_recording(model, names, x, options)]
+    return Summary("\n".join(lines))
+
+
+def _heading(model: Any, criteria: Criteria | None) -> list[str]:
+    status = (
+        f"{type(model).__name__} with {model.n_components_} component(s): {model.status_.name} "
+        f"after {model.n_iter_} iteration(s), log-likelihood {model.log_likelihood_:.2f}"
+    )
+    if criteria is None:
+        return [status]
+    scores = zip(Criteria._fields[:4], criteria, strict=False)
+    return [status, "  ".join(f"{name.upper()} {float(value):.2f}" for name, value in scores)]
+
+
+def _tally_special_values(
     mixture: Mixture, x: Any, options: dict[str, Any]
 ) -> dict[str, np.ndarray]:
     """Count each column's censored and missing values, in the rows that have weight."""
@@ -81,10 +119,11 @@ def tally_special_values(
     return {kind: repeats.astype(float) @ mask for kind, mask in masks.items()}
 
 
-def _recording(model: Any, names: list[str], tallies: dict[str, np.ndarray]) -> list[str]:
+def _recording(model: Any, names: list[str], x: Any, options: dict[str, Any]) -> list[str]:
     """Return a line for each column that is not simply exact and complete."""
     cells, lines, masses = model.mixture_.cells, [], collections.defaultdict(list)
-    for (j, value), probabilities in model.point_masses_.items():
+    tallies = {} if x is None else _tally_special_values(model.mixture_, x, options)
+    for (j, value), probabilities in list_masses(model.mixture_).items():
         masses[j].append(f"point mass of {model.weights_ @ probabilities:.1%} at {value:.4g}")
     for j, name in enumerate(names):
         notes = [f"{counts[j]:,.0f} {kind}" for kind, counts in tallies.items() if counts[j]]

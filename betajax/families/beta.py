@@ -24,7 +24,7 @@ from betajax.families.core.costs import ContinuousCosts
 from betajax.families.core.draws import log_gamma
 from betajax.families.core.interval_encoder import IntervalEncoder, Limits
 from betajax.families.core.interval_integral import log_interval_integral
-from betajax.families.core.layouts import Pairs
+from betajax.families.core.layouts import Pairs, fitted_groups
 from betajax.families.core.level_table import (
     Coded,
     count_levels,
@@ -33,9 +33,12 @@ from betajax.families.core.level_table import (
     tabulate_levels,
 )
 from betajax.families.inflated import Inflated
-from betajax.families.protocols import Costs, Family, SearchHints
+from betajax.families.protocols import Costs, Family, Prior, SearchHints
 from betajax.runtime.arrays import dot
 from betajax.runtime.tracing import AnyArray, PyTree
+
+_PRIOR_ROWS = 0.25
+"""Enough to keep a component from shrinking onto a few values, and too little to widen others."""
 
 
 class AveragedBetaEncoder(ContinuousEncoder):
@@ -70,6 +73,21 @@ class AveragedBeta(ContinuousFamily):
         pairs = jnp.stack([shapes, shapes[..., ::-1]], axis=2)
         return pairs.reshape(len(shapes), -1, 2), edge_widths(cells).ravel()
 
+    def maximise(self, params: Array, sums: Natural, cells: Cells, prior: Prior) -> Array:
+        """Add the rows of any prior that comes with estimated bounds."""
+        wanted = fitted_groups(sums.groups)
+        if cells.mean_logs is not None:
+            sums = jax.tree.map(jnp.add, sums, _prior_sums(cells))
+        return self._solve(params, sums, wanted, cells, prior)
+
+    def log_prior(self, params: Array, cells: Cells, prior: Prior) -> Array:
+        """Add the log-likelihood of those rows."""
+        total = super().log_prior(params, cells, prior)
+        if cells.mean_logs is None:
+            return total
+        parts, groups = jax.tree.map(jnp.multiply, self.natural(params, cells), _prior_sums(cells))
+        return total + (parts.sum(axis=2) + groups).sum(axis=1)
+
     def describe_constants(self, params: Array, cells: Cells) -> Array:
         """Give every component the same narrow Beta for a constant column."""
         return jnp.where(cells.varies[:, None], params, cells.constant)
@@ -78,6 +96,12 @@ class AveragedBeta(ContinuousFamily):
         """Draw one row from each of the components in `params`."""
         logs = log_gamma(key, params)
         return jax.nn.sigmoid(logs[..., 0] - logs[..., 1])
+
+
+def _prior_sums(cells: Cells) -> Natural:
+    """Return the statistics of a fraction of a row that is spread like its whole column."""
+    rows = _PRIOR_ROWS * (cells.mean_logs[None, :, 0] < 0).astype(cells.mean_logs.dtype)
+    return Natural(_PRIOR_ROWS * cells.mean_logs[None], rows)
 
 
 class BetaEncoder(AveragedBetaEncoder):

@@ -70,7 +70,8 @@ def _nearest_pair(problem: Problem, state: EMState) -> tuple[Array, Array, Array
     """
     iterate, active, counts = state.iterate, problem.active, state.iterate.statistics.counts
     means = jnp.clip(problem.family.sort_keys(iterate.mixture.params), 1e-30, 1 - 1e-7)
-    distances = _distances(jnp.log(means / (1 - means))) / means.shape[1] ** 0.5
+    logits = jnp.log(means / (1 - means)) / problem.encoding.cells.spread[None]
+    distances = _distances(logits) / means.shape[1] ** 0.5
     distances = jnp.where(jnp.tril(active[:, None] & active[None], -1), distances, jnp.inf)
     pair = jnp.stack(jnp.divmod(distances.argmin(), len(distances)))
     # What a pair gains over its merger grows like N times the fourth power of their distance.

@@ -87,8 +87,9 @@ def fit(
         The most passes over the data in one run.
     accelerate : bool, default True
         False gives textbook EM.
-    bounds : array_like, shape (2,) or (d, 2), optional
-        The range of the data. By default that of `init`, or else [0, 1].
+    bounds : array_like, shape (2,) or (d, 2), or "data", optional
+        The range of the data. By default that of `init`, or else [0, 1]. "data" estimates it for
+        each column, and a later value outside it then gets a low score.
     resolution : float or array_like, shape (d,), optional
         The step to which values were rounded, in their own units; 0 for exact values. By default
         it is found from the ties.

@@ -11,6 +11,8 @@ from jax import Array
 from betajax.cells import Cells, Encoding, new_cells
 from betajax.cells.fractions import coarsen, coarsened
 from betajax.cells.piles import find_piles
+from betajax.cells.ranges import estimate_bounds
+from betajax.cells.tails import with_tails
 from betajax.data.arguments import as_floats, as_log_priors, as_number, check_count, check_size
 from betajax.data.batch import Batch, DataFlags
 from betajax.data.blocks import SparseRows
@@ -22,7 +24,7 @@ from betajax.em import Constraints
 from betajax.families.protocols import Encoder, Family
 from betajax.fitting.options import FitOptions
 from betajax.fitting.stopping import StoppingRule
-from betajax.mixture import Mixture, cast
+from betajax.mixture import Mixture, assemble, cast
 from betajax.mixture.forms import reading
 from betajax.runtime.arrays import is_count
 from betajax.runtime.compiled import program
@@ -66,6 +68,10 @@ def validate(
             f"{n_components} of {family}."
         )
     family = reading(x, family)
+    unstated = options.cells is None and (options.bounds is None or isinstance(options.bounds, str))
+    if unstated and init is not None and init.cells.tails is not None:
+        # The start's shapes mean something only between its own estimated bounds.
+        options = options.replace(cells=init.cells, bounds=None, resolution=None)
     if isinstance(x, Intervals) or _holds_more_than_points(options):
         options = options.replace(clean=False)
     sharded = placement.mesh is not None
@@ -85,6 +91,8 @@ def validate(
     eager = not is_traced(key, x, vars(options))
     batch, unit, cells = read_training_rows(family, x, options, log_priors, eager)
     merged = batch.x.shape[0] < x.shape[0]
+    if init is not None:
+        init, cells = _with_same_categories(cast(init, x.dtype), cells)
     encoding = Encoding(cells, _find_flags(family.encoder, batch, cells, options))
     if is_traced(log_priors):
         possible = jnp.isfinite(batch.log_priors.max(axis=1))
@@ -100,13 +108,24 @@ def validate(
         encoding=encoding,
         constraints=constraints,
         rule=rule,
-        init=None if init is None else cast(init, x.dtype),
+        init=init,
         n_init=np.int32(n_init),
         blank_history=_blank_history(int(rule.max_iter), x.dtype),
         placement=placement,
         search_flags=family.encoder.search_flags(encoding),
         merged_rows=np.float32(merged * x.shape[0]),
     )
+
+
+def _with_same_categories(init: Mixture, cells: Cells) -> tuple[Mixture, Cells]:
+    """Make room in both for the category codes of the other."""
+    if not (size := init.family.count_categories(init.params)):
+        return init, cells
+    marks, size = cells.categories, max(size, cells.categories.shape[1])
+    marks = namespace(marks).pad(marks, ((0, 0), (0, size - marks.shape[1])))
+    params = init.family.with_categories(init.params, size)
+    init = assemble(init.family, init.weights, params, init.cells, init.masses)
+    return init, cells._replace(categories=marks)
 
 
 def _holds_more_than_points(options: FitOptions) -> bool:
@@ -128,7 +147,10 @@ def read_training_rows(
     Only an `eager` fit can weigh doubtful piles, or find more than its start has.
     """
     weights, unit, repeats = weigh(options.sample_weight, x, options.weight_kind)
-    encoder, cells, init = family.encoder, _known_cells(x, options), options.init
+    encoder, init = family.encoder, options.init
+    if estimated := isinstance(options.bounds, str):
+        options = options.replace(bounds=_estimate_bounds(encoder, x, repeats, options.resolution))
+    cells = _known_cells(x, options)
     batch = check_rows(encoder, x, weights, cells, options.clean)._replace(log_priors=log_priors)
     inherited = None if eager or init is None else cast(init, x.dtype).cells
     if options.cells is None:
@@ -138,7 +160,9 @@ def read_training_rows(
         )
         steps = as_resolution(0 if exact else options.resolution, x)
         cells = to_host(_find_cells(encoder, batch.x, repeats, blank, steps))
-        if inherited is not None:
+        if estimated:
+            cells = with_tails(batch.x, repeats, cells, encoder.free_ranges(x.shape[1]))
+        elif inherited is not None:
             cells = coarsened(cells._replace(grid=inherited.grid), inherited.coarsened)
         elif steps is None and namespace(batch, cells) is np:
             cells = encoder.with_fractions(batch.x, repeats, cells)
@@ -151,6 +175,27 @@ def read_training_rows(
     if inherited is not None and options.point_masses and family.inflated() is not None:
         return batch, unit, cells._replace(piles=inherited.piles)
     return batch, unit, with_piles(cells, batch.x, repeats, family, options, doubtful=eager)
+
+
+def _estimate_bounds(
+    encoder: Encoder, x: AnyArray, repeats: AnyArray, resolution: Any
+) -> np.ndarray:
+    """Return the bounds that "data" stands for, (d, 2), or raise `ValueError`."""
+    free, steps = encoder.free_ranges(x.shape[1]), as_resolution(resolution, x)
+    if x.ndim > 2 or not free.any():
+        raise ValueError(
+            f'bounds="data" needs columns of measurements, which these rows of {encoder.name} are '
+            "not."
+        )
+    if is_traced(x, repeats, steps):
+        raise ValueError(
+            'bounds="data" needs a look at the data. Under jit, vmap or grad, pass '
+            'cells=find_cells(x, bounds="data") from outside instead.'
+        )
+    x, repeats = to_host((x, repeats))
+    bounds = np.tile(np.array([0, 1], x.dtype), (len(free), 1))
+    bounds[free] = estimate_bounds(x[:, free], repeats, None if steps is None else steps[free])
+    return bounds
 
 
 def with_piles(
@@ -170,7 +215,9 @@ def with_piles(
     elif options.cells is not None:
         piles = cells.piles
     elif namespace(x, repeats, cells) is np:
-        piles = find_piles(x, repeats, cells, doubtful)
+        # The screen passes over the columns that are left out.
+        left_out = cells.constant + ~family.encoder.may_pile(x.shape[1])[:, None]
+        piles = find_piles(x, repeats, cells._replace(constant=left_out), doubtful)
     return cells._replace(piles=piles)
 
 
@@ -186,7 +233,7 @@ def _known_cells(x: AnyArray, options: FitOptions) -> Cells:
         return stated_cells(x, options.data_bounds, options.resolution)
     if not isinstance(options.cells, Cells) or options.cells.step.shape != x.shape[1:2]:
         raise ValueError(f"cells must come from find_cells, on data with {x.shape[1]} column(s).")
-    return Cells(*(part if part is None else as_floats(part, x.dtype) for part in options.cells))
+    return jax.tree.map(lambda part: as_floats(part, x.dtype), options.cells)
 
 
 def as_resolution(resolution: Any, x: AnyArray) -> AnyArray | None:

@@ -40,6 +40,8 @@ class FitOptions(ModelOptions):
             raise ValueError(
                 "cells already hold the bounds and the resolution; give those to find_cells."
             )
+        if isinstance(self.bounds, str) and self.bounds != "data":
+            raise ValueError(f'bounds must be numbers or "data"; got {self.bounds!r}.')
         if self.point_masses not in (True, False):
             raise ValueError(f"point_masses must be True or False; got {self.point_masses!r}.")
         if self.init is not None:

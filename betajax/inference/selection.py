@@ -102,8 +102,7 @@ def select(
     Selection
     """
     check_key(key)
-    if criterion not in _CRITERIA:
-        raise ValueError(f"criterion must be one of {_CRITERIA}; got {criterion!r}.")
+    check_criterion(criterion)
     if not isinstance(candidates, Iterable):
         raise TypeError(f"candidates must be a sequence such as range(1, 9); got {candidates!r}.")
     sizes = tuple(check_count("Each candidate", k, 1) for k in candidates)
@@ -124,6 +123,13 @@ def select(
         needs_double(x, settings.data_bounds),
         lambda: _sweep(key, x, sizes, criterion, patience, settings),
     )
+
+
+def check_criterion(criterion: str) -> str:
+    """Return the name of a criterion, or raise `ValueError`."""
+    if criterion not in _CRITERIA:
+        raise ValueError(f"criterion must be one of {_CRITERIA}; got {criterion!r}.")
+    return criterion
 
 
 def fitting_shape_prior(family: Family, criterion: str, shape_prior: Any) -> Any:

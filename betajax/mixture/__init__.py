@@ -77,6 +77,8 @@ class Mixture:
             raise ValueError("In this mixture no weight is positive.")
         if cells is None:
             cells = plain_cells((*batch, n_columns), first.dtype, bounds)
+            if size := family.count_categories(params):
+                cells = cells._replace(categories=np.ones((*batch, n_columns, size), first.dtype))
         elif bounds is not None:
             raise ValueError("Give either cells or bounds: the cells already hold their bounds.")
         if masses is not None:

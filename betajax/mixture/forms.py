@@ -29,6 +29,8 @@ def over_intervals(mixture: Mixture) -> Mixture:
             "A mixture with point masses cannot score Intervals. Take differences of its cdf, or "
             "fit it with point_masses=False."
         )
+    if mixture.cells.tails is not None:
+        raise ValueError('A mixture with bounds="data" cannot score Intervals.')
     return assemble(mixture.family.over_intervals(), mixture.weights, mixture.params, mixture.cells)
 
 

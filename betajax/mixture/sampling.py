@@ -37,7 +37,7 @@ def sample(
     """
     check_key(key)
     check_mixture(mixture)
-    n, totals = check_count("n", n, 0), mixture.family.encoder.as_trials(total_count)
+    n, totals = check_count("n", n, 0), mixture.family.encoder.as_trials_to_draw(total_count)
     if totals is not None:
         row = (n, mixture.n_columns)
         if totals.ndim > len(row) or any(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from betajax.cells import Encoding
+from betajax.cells.tails import log_tail_factors
 from betajax.data.batch import Batch, DataFlags
 from betajax.families.protocols import Costs, Encoder, Family
 from betajax.mixture import Mixture
@@ -26,6 +27,8 @@ class Block(NamedTuple):
 def encode_block(encoder: Encoder, encoding: Encoding, rows: Batch) -> tuple[Block, Array]:
     """Return the block, and the part of each row's log-density that has no parameter, (B,)."""
     features, offsets = encoder.features(rows.x, encoding)
+    if encoding.cells.tails is not None and encoding.flags.edges:
+        offsets += log_tail_factors(rows.x.T, encoding.cells)
     log_priors = None if rows.log_priors is None else rows.log_priors.T
     return Block(features, rows.weights, log_priors), offsets
 

@@ -5,8 +5,9 @@ try:
 except ImportError as error:
     raise ImportError("betajax.plot needs Matplotlib: pip install matplotlib") from error
 
+from betajax.plot.clusters import heatmap
 from betajax.plot.columns import histogram, pp
 from betajax.plot.fits import criteria, history
 from betajax.plot.planes import contours, ternary
 
-__all__ = ["contours", "criteria", "histogram", "history", "pp", "ternary"]
+__all__ = ["contours", "criteria", "heatmap", "histogram", "history", "pp", "ternary"]

@@ -29,6 +29,9 @@ from betajax.families.protocols import Costs, Family, GradientStep, Prior, Searc
 from betajax.runtime.tracing import AnyArray, PyTree
 
 _LONGEST_STEP = 1.0
+_SOFT_EXCESS = 4.0
+"""The pull on a column halves where the others explain this multiple of its remaining variance."""
+_COMPONENTS = "components"
 type _Terms = tuple[Natural, gaussian.Dependence]
 
 
@@ -61,7 +64,10 @@ class CopulaBeta(Family):
     ----------
     shrinkage : float, default 0.25
         A fit pulls each correlation matrix towards the identity, as if the component had
-        `shrinkage` × d more rows, with independent columns. 0 gives maximum likelihood.
+        `shrinkage` × d more rows, with independent columns. The pull fades for a column that the
+        others nearly determine. 0 gives maximum likelihood.
+    correlation : {"full", "shared"}, default "full"
+        One correlation matrix per component, or one for all. `params` then repeats it K times.
 
     Examples
     --------
@@ -73,6 +79,7 @@ class CopulaBeta(Family):
     """
 
     shrinkage: float = 0.25
+    correlation: str = "full"
 
     Params: ClassVar[type[CopulaParams]] = CopulaParams
     encoder = CopulaEncoder("CopulaBeta")
@@ -83,6 +90,12 @@ class CopulaBeta(Family):
     def __post_init__(self) -> None:
         if not 0 <= self.shrinkage < math.inf:
             raise ValueError(f"shrinkage must be a finite number ≥ 0; got {self.shrinkage!r}.")
+        if self.correlation not in ("full", "shared"):
+            raise ValueError(f'correlation must be "full" or "shared"; got {self.correlation!r}.')
+
+    @property
+    def _shared(self) -> bool:
+        return self.correlation == "shared"
 
     def n_columns(self, params: CopulaParams, batch_rank: int = 0) -> int:
         """Return the width of the data, or raise `ValueError` if `params` are misshapen."""
@@ -97,6 +110,10 @@ class CopulaBeta(Family):
             raise ValueError(f"correlation must have shape {expected}; got {correlation.shape}.")
         if isinstance(correlation, np.ndarray):
             gaussian.check_correlation(correlation)
+            if self._shared and (np.ptp(correlation, axis=-3) > 1e-5).any():
+                raise ValueError(
+                    "With a shared correlation, every component needs the same matrix."
+                )
         return d
 
     def natural(self, params: CopulaParams, cells: Cells) -> _Terms:
@@ -132,13 +149,22 @@ class CopulaBeta(Family):
             shapes, correlation = params.shapes, _in_use(params.correlation, cells)
             n = count + self._prior_rows(cells) + np.finfo(count.dtype).eps
             symmetric = (slopes.correlation + slopes.correlation.T) / 2
+
+            def average(values: Array) -> Array:
+                rows = jnp.where(count > 0, n, 0)
+                return jax.lax.psum(rows * values, _COMPONENTS) / jax.lax.psum(rows, _COMPONENTS)
+
             log_change, change, size = scoring_step(
                 shapes,
                 correlation,
                 jnp.where(fitted, slopes.shapes, 0) / n,
                 symmetric / n,
                 prior.shape / n,
+                average if self._shared else None,
             )
+            if self._shared:
+                size = jax.lax.pmax(jnp.where(count > 0, size, 0), _COMPONENTS)
+                fitted &= count > 0
             # A straight step in accelerated EM's coordinates stays uphill when it is shortened.
             free, step = jax.jvp(
                 _unconstrain,
@@ -151,7 +177,8 @@ class CopulaBeta(Family):
 
         counts = sums[0].groups
         fitted = (fitted_groups(counts) & cells.varies[None])[..., None]
-        return jax.vmap(improve)(params, jax.grad(objective)(params), counts.max(axis=1), fitted)
+        slopes = jax.grad(objective)(params)
+        return jax.vmap(improve, axis_name=_COMPONENTS)(params, slopes, counts.max(axis=1), fitted)
 
     def pool(self, params: CopulaParams, sums: _Terms, cells: Cells, prior: Prior) -> CopulaParams:
         """Give the margins that have too few values the shapes of their whole column."""
@@ -163,7 +190,7 @@ class CopulaBeta(Family):
 
     def averaged(self) -> Family:
         """Return the form that maximises the lower bound."""
-        return AveragedCopulaBeta(self.shrinkage)
+        return AveragedCopulaBeta(self.shrinkage, self.correlation)
 
     def inflated(self) -> Family | None:
         """Return the form with point masses."""
@@ -171,7 +198,7 @@ class CopulaBeta(Family):
 
     def over_intervals(self) -> Family:
         """Return the form that reads `Intervals`."""
-        return IntervalCopulaBeta(self.shrinkage)
+        return IntervalCopulaBeta(self.shrinkage, self.correlation)
 
     def margin_terms(self, natural: _Terms) -> Natural:
         """Return the shapes and −log B of each column's margin, from the natural terms."""
@@ -189,6 +216,8 @@ class CopulaBeta(Family):
         scatter = jnp.matmul(shares * centred, centred.mT, precision="highest") + 1e-6 * identity
         pull = self._prior_rows(encoding.cells) + 1 + 1e-3 * counts
         correlation = counts * gaussian.as_correlation(scatter) + pull * identity
+        if self._shared:
+            correlation = jnp.broadcast_to(correlation.sum(axis=0), correlation.shape)
         return CopulaParams(
             _MARGINS.start(features.margins, responsibilities, weights, encoding),
             gaussian.as_correlation(correlation),
@@ -196,16 +225,24 @@ class CopulaBeta(Family):
 
     def to_coordinates(self, params: CopulaParams) -> CopulaParams:
         """Return the logarithms of the shapes, and d(d − 1)/2 numbers for each correlation."""
-        return jax.vmap(_unconstrain)(params)
+        free = jax.vmap(_unconstrain)(params)
+        return free._replace(correlation=free.correlation[:1]) if self._shared else free
 
     def from_coordinates(self, coordinates: CopulaParams) -> CopulaParams:
         """Invert `to_coordinates`."""
-        return jax.vmap(_constrain)(coordinates)
+        shapes, free = coordinates
+        free = jnp.broadcast_to(free, (len(shapes), free.shape[1]))
+        return jax.vmap(_constrain)(CopulaParams(shapes, free))
 
     def log_prior(self, params: CopulaParams, cells: Cells, prior: Prior) -> Array:
-        """Add to the shapes' prior the mean log copula density of independent rows."""
+        """Add to the shapes' prior the mean log copula density of independent rows, softened."""
         dependence = _dependence(params, cells)
-        divergence = (dependence.log_determinant + dependence.excess.sum(axis=1)) / 2
+        # What is left of the full pull keeps the matrix of equal columns positive definite.
+        excess, left = dependence.excess, 1e-4 if dependence.excess.dtype == jnp.float64 else 0.1
+        softened = left * excess + (1 - left) * _SOFT_EXCESS * jnp.log1p(excess / _SOFT_EXCESS)
+        divergence = (dependence.log_determinant + softened.sum(axis=1)) / 2
+        if self._shared:
+            divergence = jnp.where(np.arange(len(divergence)) == 0, divergence, 0)
         return (
             _MARGINS.log_prior(params.shapes, cells, prior) - self._prior_rows(cells) * divergence
         )
@@ -221,7 +258,8 @@ class CopulaBeta(Family):
     ) -> CopulaParams:
         """Tell which shapes and correlations are in use and not at a limit."""
         rows, columns = np.tril_indices(params.shapes.shape[1], -1)
-        pairs = jnp.tile(cells.varies[rows] & cells.varies[columns], (len(params.shapes), 1))
+        n_matrices = 1 if self._shared else len(params.shapes)
+        pairs = jnp.tile(cells.varies[rows] & cells.varies[columns], (n_matrices, 1))
         margins = None if sums is None else sums[0]
         return CopulaParams(_MARGINS.free_coordinates(params.shapes, cells, margins), pairs)
 
@@ -232,7 +270,7 @@ class CopulaBeta(Family):
 
     def costs(self, params: CopulaParams, encoding: Encoding) -> Costs:
         """Charge for the margins and the correlations."""
-        return CopulaCosts(_MARGINS, params.shapes, encoding)
+        return CopulaCosts(_MARGINS, params.shapes, encoding, self._shared)
 
     def marginal_shapes(self, params: CopulaParams) -> Array:
         """Return the shapes of each column's Beta marginal, (K, d, 2)."""
@@ -281,7 +319,7 @@ class IntervalCopulaBeta(CopulaBeta):
 
     def as_shown(self, params: CopulaParams, cells: Cells) -> tuple[Family, CopulaParams, None]:
         """Return `CopulaBeta`."""
-        return CopulaBeta(self.shrinkage), params, None
+        return CopulaBeta(self.shrinkage, self.correlation), params, None
 
 
 def _unconstrain(params: CopulaParams) -> CopulaParams:

@@ -1,5 +1,6 @@
 """What the margins and the correlations of `CopulaBeta` cost in the criteria."""
 
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -10,8 +11,11 @@ from betajax.families.protocols import Charges, Prior
 from betajax.runtime.tracing import PyTree
 
 
+@dataclasses.dataclass
 class CopulaCosts(ContinuousCosts):
     """The costs of the margins, and of correlations that are uniform on (−1, 1) beforehand."""
+
+    shared: bool
 
     def curvature(self, features: PyTree, responsibilities: Array) -> Curvature:
         """Return what the margins need."""
@@ -22,6 +26,9 @@ class CopulaCosts(ContinuousCosts):
         margins = super().charges(counts, curvature, prior)
         n_varying = self.encoding.cells.varies.sum(dtype=counts.dtype)
         n_pairs = n_varying * (n_varying - 1) / 2
+        if self.shared:
+            rows = curvature.observed.max(axis=1)  # They spread what is stated only once.
+            n_pairs, counts = n_pairs * rows / rows.sum(), rows.sum()
         return Charges(
             margins.n_parameters + n_pairs,
             margins.message_length + n_pairs * jnp.log1p(4 * counts / 12) / 2,

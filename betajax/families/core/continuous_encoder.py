@@ -57,13 +57,17 @@ class ContinuousEncoder(Encoder):
     def rules(self, x: AnyArray, cells: Cells, flags: DataFlags) -> list[Rule]:
         """Refuse values outside the bounds, and what the `flags` rule out."""
         slack = scaling_error(x.dtype)
-        outside = (x < -slack) | (x > 1 + slack)
+        outside = (x < -slack) | (x > 1 + slack) if cells.tails is None else abs(x) == np.inf
         rules = [Rule(outside, lambda: _range_complaint(x, outside, cells))]
         if not flags.edges:
             lower, upper = at_edges(x.T, cells)
             complaint = "but clean=True rules out edges and missing values."
             rules.append(Rule((lower | upper).T | (x != x), complaint))
         return rules
+
+    def free_ranges(self, n_columns: int) -> np.ndarray:
+        """Free all the columns, unless they are the parts of a whole."""
+        return np.full(n_columns, self.dimension(n_columns) == n_columns)
 
     def find_cells(
         self, x: AnyArray, repeats: AnyArray | None, cells: Cells, resolution: AnyArray | None
@@ -162,6 +166,6 @@ def _range_complaint(x: np.ndarray, outside: np.ndarray, cells: Cells) -> str:
     advice = "bounds=(0, 100) for percentages" if percentages else "bounds=(low, high)"
     return (
         f"which is outside [{low:g}, {high:g}]. The data range from {values.min():g} to "
-        f"{values.max():g}. Pass {advice} if the range is known, or rescale the columns, for "
-        "example with sklearn.preprocessing.MinMaxScaler(clip=True)."
+        f"{values.max():g}. Pass {advice} if the range is known, or "
+        'bounds="data" to estimate it.'
     )

@@ -58,7 +58,19 @@ class Encoder(Static, abc.ABC):
             raise ValueError(f"total_count applies to count families, not to {self.name}.")
         return None
 
+    def as_trials_to_draw(self, total_count: Any) -> AnyArray | None:
+        """Return the `total_count` of random rows, or raise `ValueError`."""
+        return self.as_trials(total_count)
+
     # The recording
+
+    def free_ranges(self, n_columns: int) -> np.ndarray:
+        """Tell which columns may have any bounds, so that those can be estimated."""
+        return np.zeros(n_columns, bool)
+
+    def may_pile(self, n_columns: int) -> np.ndarray:
+        """Tell which columns may have point masses, if the family has them at all."""
+        return np.ones(n_columns, bool)
 
     def find_cells(
         self, x: AnyArray, repeats: AnyArray | None, cells: Cells, resolution: AnyArray | None

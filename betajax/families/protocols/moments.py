@@ -39,6 +39,10 @@ class Moments:
             "and so do moments, unless the family defines means() and covariances()."
         )
 
+    def category_probabilities(self, params: PyTree) -> dict[int, Array]:
+        """Return the probabilities of the codes, (K, L), for each column that holds categories."""
+        return {}
+
     def sample(self, key: Array, params: PyTree, total_count: Array | None) -> Array:
         """Draw one row from each of the components in `params`, on the unit scale."""
         raise NotImplementedError(f"{self} does not define sample().")

@@ -22,6 +22,14 @@ class Parametrisation(abc.ABC):
     def n_columns(self, params: PyTree, batch_rank: int = 0) -> int:
         """Return the width of the data, or raise `ValueError` if `params` are invalid."""
 
+    def count_categories(self, params: PyTree) -> int:
+        """Return how many category codes `params` provide for, or 0 if they describe none."""
+        return 0
+
+    def with_categories(self, params: PyTree, size: int) -> PyTree:
+        """Return `params` with room for so many category codes."""
+        return params
+
     @abc.abstractmethod
     def to_coordinates(self, params: PyTree) -> PyTree:
         """Map the parameters to numbers that may take any real value."""

@@ -1,0 +1,236 @@
+"""The estimator for a data frame as it comes."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import check_array
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from betajax.data.frames import Name, Schema, is_frame
+from betajax.estimators.base import MixtureEstimator, Outcome
+from betajax.estimators.recording import Recording, record
+from betajax.estimators.summary import Summary, profile_clusters
+from betajax.families import Beta, Categorical, CopulaBeta, Family, Product
+from betajax.families.categorical import MAX_CATEGORIES
+from betajax.fitting.criteria import criteria
+from betajax.fitting.options import MAX_ITER, N_INIT, TOL
+from betajax.fitting.point_masses import unless_degenerate
+from betajax.inference.selection import check_criterion
+from betajax.mixture import Mixture
+
+DEPENDENCES = ("none", "shared", "full")
+_MOST_CORRELATED = 100
+"""With more continuous columns, "auto" takes them for independent, as a row costs their square."""
+
+
+class TableMixture(MixtureEstimator):
+    """A mixture for a pandas or polars frame, or an array, with no preprocessing.
+
+    Text, category and Boolean columns are categorical, and so are numbers with at most two values.
+    Other numbers are Betas between estimated bounds. Any value may be missing. A new category, or a
+    number outside the bounds, gets a low score. A column of identifiers, free text or dates is
+    refused by name.
+
+    Parameters
+    ----------
+    n_components : int or "auto", default 1
+    dependence : {"auto", "none", "shared", "full"}, default "auto"
+        Whether the continuous columns are independent within a component, have one correlation
+        matrix for all components, or one for each. "auto" leaves that to `criterion`. Categories,
+        scales of at most 16 values and columns with piles are always independent.
+    kinds : dict, optional
+        "categorical" or "numeric", for any columns by name, or by position in an array.
+    criterion, max_components, n_init, tol, max_iter, point_masses : optional
+        As for `BetaMixture`.
+    weight_kind, weight_concentration_prior, random_state, verbose : optional
+        As for `BetaMixture`.
+
+    Attributes
+    ----------
+    dependence_ : str
+    kinds_ : dict
+        The kind of each column.
+    categories_ : dict
+        The values of each categorical column. Their positions are the codes in `mixture_`.
+    probabilities_ : dict
+        For each categorical column, the probabilities of its `categories_`, (K, L).
+    means_ : ndarray, shape (K, d)
+        In the units of the data, and NaN for a column whose categories are not numbers.
+    point_masses_ : dict
+        For each pair (name, value) that has a point mass, its probability in each component.
+    mixture_, n_components_, weights_, status_, converged_, n_iter_, log_likelihood_, selection_
+        As for `BetaMixture`.
+
+    Examples
+    --------
+    >>> import betajax as bj
+    >>> X = [[21, "a"], [23, "a"], [22, "a"], [25, None], [64, "b"], [None, "b"], [68, "b"]]
+    >>> bj.TableMixture().fit(X).kinds_
+    {0: 'numeric', 1: 'categorical'}
+    """
+
+    family = Beta()  # That of the numeric margins. Each fit builds its own product.
+    _input_tags: ClassVar = {"allow_nan": True}
+    # The options of the other estimators that make no sense for a frame.
+    init = fixed = shape_prior = None
+    warm_start = False
+    _recording: Recording | None = None  # That of a classifier's whole table.
+
+    def __init__(
+        self,
+        n_components: int | str = 1,
+        dependence: str = "auto",
+        *,
+        kinds: Mapping[Name, str] | None = None,
+        criterion: str = "mml",
+        max_components: int = 32,
+        n_init: int = N_INIT,
+        tol: float = TOL,
+        max_iter: int = MAX_ITER,
+        point_masses: bool = True,
+        weight_kind: str = "auto",
+        weight_concentration_prior: float | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.dependence = dependence
+        self.kinds = kinds
+        self.criterion = criterion
+        self.max_components = max_components
+        self.n_init = n_init
+        self.tol = tol
+        self.max_iter = max_iter
+        self.point_masses = point_masses
+        self.weight_kind = weight_kind
+        self.weight_concentration_prior = weight_concentration_prior
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def _table(self, X: Any, reset: bool, dtype: Any) -> np.ndarray:
+        table = check_frame(self, X, reset)
+        if reset:
+            shared = self._recording
+            self._schema = shared.schema if shared else Schema.of(table, self.kinds, MAX_CATEGORIES)
+        return self._schema.encode(table, unseen=MAX_CATEGORIES)
+
+    def _column_names(self) -> list[Any]:
+        return list(self._schema.names)
+
+    def _family(self, dependence: str, continuous: Any = False) -> Family:
+        """Return the product in which the `continuous` columns have this dependence."""
+        coded = ~self._schema.numeric
+        joined = np.zeros_like(coded) | continuous & (dependence != "none")
+        groups: dict[str, tuple[Family, np.ndarray]] = {
+            "categorical": (Categorical(prior_rows=1), coded),
+            "independent": (Beta(), ~coded & ~joined),
+        }
+        if joined.any():
+            groups["correlated"] = CopulaBeta(correlation=dependence), joined
+        return Product(**{k: (f, np.flatnonzero(m)) for k, (f, m) in groups.items() if m.any()})
+
+    def _record(self, x: np.ndarray, sample_weight: Any) -> Recording:
+        """Look at encoded rows."""
+        weighting = {"sample_weight": sample_weight, "weight_kind": self.weight_kind}
+        return record(self._schema, self._family("none"), x, weighting, self.point_masses)
+
+    def _solve(self, x: np.ndarray, options: dict[str, Any], warm: bool) -> Outcome:
+        """Fit each kind of dependence in turn, for as long as the criterion gains."""
+        if self.dependence not in ("auto", *DEPENDENCES):
+            raise ValueError(
+                f'dependence must be "auto" or one of {DEPENDENCES}; got {self.dependence!r}.'
+            )
+        _, cells, continuous = self._recording or self._record(x, options.get("sample_weight"))
+        solve = functools.partial(super()._solve, x, warm=False)
+
+        def attempt(dependence: str) -> Outcome:
+            return solve(options | {"family": self._family(dependence, continuous), "cells": cells})
+
+        if self.dependence != "auto":
+            return attempt(self.dependence)
+        best = attempt("none")
+        if not 0 < continuous.sum() <= _MOST_CORRELATED:
+            return best
+        least = self._judge(best, x, options)
+        # With one component, a correlation of its own is a shared one.
+        for dependence in DEPENDENCES[1 : 2 if self.n_components == 1 else 3]:
+            outcome = attempt(dependence)
+            if (value := self._judge(outcome, x, options)) < least:
+                best, least = outcome, value
+        return best
+
+    def _judge(self, outcome: Outcome, x: np.ndarray, options: dict[str, Any]) -> float:
+        """Return the criterion of a fit. Without a sweep, the message length stands in for "cv"."""
+        result, sweep = outcome
+        if sweep is not None:
+            values = sweep.cv if self.criterion == "cv" else getattr(sweep.criteria, self.criterion)
+            value = values[sweep.candidates.index(sweep.n_components)]
+        else:
+            names = "sample_weight", "labels", "row_prior", "weight_kind"
+            scores = criteria(result.mixture, x, **{k: options[k] for k in names if k in options})
+            value = getattr(scores, check_criterion(self.criterion).replace("cv", "mml"))
+        return float(unless_degenerate(value, result))
+
+    def _keep(self, mixture: Mixture) -> None:
+        self._keep_mixture(mixture)
+        (names, categories, _), family = self._schema, mixture.family
+        parts = {part.name: part.family for part in family.parts}  # type: ignore[attr-defined]
+        self.dependence_ = getattr(parts.get("correlated"), "correlation", "none")
+        self.kinds_ = {
+            name: "numeric" if known is None else "categorical"
+            for name, known in zip(names, categories, strict=True)
+        }
+        self.categories_, self.probabilities_ = {}, {}
+        for j, probabilities in family.category_probabilities(mixture.params).items():
+            known = list(categories[j] or ())
+            self.categories_[names[j]] = known
+            self.probabilities_[names[j]] = shares = probabilities[:, : len(known)]
+            is_text = not known or any(isinstance(value, str) for value in known)
+            self.means_[:, j] = np.nan if is_text else shares @ np.array(known, float)
+        self.point_masses_ = {(names[j], at): p for (j, at), p in self.point_masses_.items()}
+
+    def _summarise(self, x: Any, options: dict[str, Any], scores: Any) -> Summary:
+        return profile_clusters(self, x, options, scores)
+
+    def _ask_about(self, question: Any, X: ArrayLike, **options: Any) -> np.ndarray:
+        """Answer for the numeric columns, and give NaN for the others."""
+        check_is_fitted(self)
+        numeric = self._schema.numeric
+        if is_frame(X) or np.asarray(X).dtype.kind not in "biuf":
+            X = self._table(X, reset=False, dtype=None)
+        X = np.asarray(X, float)
+        X = np.where(numeric, X, np.nan) if X.shape[-1:] == numeric.shape else X
+        return super()._ask_about(question, X, **options)
+
+    def sample(self, n_samples: int = 1) -> tuple[Any, np.ndarray]:  # type: ignore[override]
+        """Return random rows, in the form of the training table, and their components."""
+        x, labels = super().sample(n_samples)
+        return self._schema.decode(x), labels
+
+    def mean(self, *, component: int | None = None) -> np.ndarray:  # type: ignore[override]
+        """Return the mean of each column, (d,), as in `means_`."""
+        check_is_fitted(self)
+        return self.weights_ @ self.means_ if component is None else self.means_[component]
+
+    def covariance(self, **options: Any) -> np.ndarray:
+        """Return the covariance of the numeric columns, (d, d), and NaN for the others."""
+        covariance = super().covariance(**options)
+        numeric = self._schema.numeric
+        return np.where(numeric & numeric[:, None], covariance, np.nan)
+
+
+def check_frame(estimator: Any, X: Any, reset: bool) -> Any:
+    """Return a frame or a 2-D array of any values, after a check of its form and its names."""
+    if isinstance(X, np.ma.MaskedArray):
+        X = np.where(np.ma.getmaskarray(X), None, X.data.astype(object))  # type: ignore[call-overload]
+    if not is_frame(X):
+        # NumPy would turn the numbers in a list of mixed rows into text.
+        X = check_array(
+            X, dtype=object if isinstance(X, list | tuple) else None, ensure_all_finite=False
+        )
+    elif 0 in X.shape:
+        raise ValueError(f"X has no {'rows' if X.shape[0] == 0 else 'columns'}: shape {X.shape}.")
+    return validate_data(estimator, X, reset=reset, skip_check_array=True)

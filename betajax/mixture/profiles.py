@@ -1,0 +1,62 @@
+"""What each component is like in each column, in the order in which the columns separate them."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.mixture import Mixture
+from betajax.mixture.marginals import component_means
+from betajax.mixture.masses import unpiled_shares
+from betajax.mixture.separation import separation
+from betajax.runtime.compiled import program
+from betajax.runtime.tracing import to_host
+
+
+class Profile(NamedTuple):
+    """A numeric column in the user's units, or the indicator of one `category` of a column."""
+
+    column: int
+    category: int | None
+    separation: float
+    means: np.ndarray  # (K,)
+    deviations: np.ndarray  # (K,): the standard deviations within the components.
+    overall: float
+    scores: np.ndarray  # (K,): the means less the overall one, in overall standard deviations.
+
+
+def profiles(mixture: Mixture, n_columns: int) -> list[Profile]:
+    """Describe so many of the columns that separate most, and each one's categories that occur."""
+    mixture, strengths = to_host(mixture), separation(mixture)
+    weights, found = mixture.weights / mixture.weights.sum(), []
+    categories = mixture.family.category_probabilities(mixture.params)
+    if len(categories) < mixture.n_columns:
+        means, variances = to_host(_moments(mixture))
+
+    def describe(j: int, code: int | None, means: np.ndarray, variances: np.ndarray) -> Profile:
+        offsets = means - weights @ means
+        scores = offsets / max(np.sqrt(weights @ (variances + offsets**2)), 1e-300)
+        return Profile(j, code, strengths[j], means, np.sqrt(variances), weights @ means, scores)
+
+    for j in np.argsort(-strengths, kind="stable")[:n_columns].tolist():
+        if j in categories:
+            shares = enumerate(categories[j].T)
+            found += [describe(j, code, p, p * (1 - p)) for code, p in shares if p.any()]
+        else:
+            found.append(describe(j, None, means[:, j], variances[:, j]))
+    return found
+
+
+@program
+def _moments(mixture: Mixture) -> tuple[Array, Array]:
+    """Return the components' means and variances, (K, d), without any array of (K, d, d)."""
+    a, b = jnp.unstack(mixture.family.marginal_shapes(mixture.params), axis=-1)
+    means, cells = component_means(mixture), mixture.cells
+    centres = (means - cells.low[None]) / cells.span[None]
+    variances = a / (a + b) * b / (a + b) / (a + b + 1) + (a / (a + b) - centres) ** 2
+    variances *= unpiled_shares(mixture)
+    if mixture.masses is not None:
+        offsets = cells.piles[None, ..., 0] - centres[..., None]
+        variances += (mixture.masses * offsets**2).sum(axis=-1)
+    return means, variances * cells.span[None] ** 2

@@ -1,0 +1,88 @@
+"""How well each column, on its own, tells the components apart."""
+
+import numpy as np
+from scipy.special import betainc, entr
+
+from betajax.data.arguments import refuse_traced
+from betajax.mixture import Mixture, check_mixture
+from betajax.mixture.masses import unpiled_shares
+from betajax.runtime.compiled import program
+from betajax.runtime.tracing import AnyArray, to_host
+
+_CUTS = np.linspace(-3.5, 3.5, 21)
+"""A column is cut at so many standard deviations of each component's logit."""
+_BINS_AT_ONCE = 2**20
+
+
+def separation(mixture: Mixture) -> np.ndarray:
+    """Return the share of the uncertainty about a row's component that each column removes.
+
+    It is the mutual information of the column and the component, over the entropy of the weights.
+    0 says that the column is alike in all the components, and 1 that it alone tells them apart. A
+    rounded value counts with its cell. For counts it describes the probabilities behind them. It
+    does not work under `jit` or `vmap`.
+
+    Parameters
+    ----------
+    mixture : Mixture
+
+    Returns
+    -------
+    ndarray, shape (d,)
+
+    Examples
+    --------
+    >>> import betajax as bj
+    >>> mixture = bj.Mixture(bj.Beta(), [1, 1], [[[2, 60], [3, 3]], [[60, 2], [3, 3]]])
+    >>> bj.separation(mixture).round(3).tolist()
+    [1.0, 0.0]
+    """
+    check_mixture(mixture)
+    refuse_traced("separation needs a concrete mixture. Call it outside jit and vmap.", mixture)
+    mixture = to_host(mixture)
+    weights, k, d = mixture.weights / mixture.weights.sum(), mixture.n_components, mixture.n_columns
+    information, categories = np.zeros(d), mixture.family.category_probabilities(mixture.params)
+    for j, probabilities in categories.items():
+        information[j] = _information(weights, probabilities)
+    numeric = np.setdiff1d(np.flatnonzero(mixture.cells.varies), list(categories))
+    if len(numeric):
+        shapes = np.asarray(_marginal_shapes(mixture), float)
+        for columns in np.array_split(
+            numeric, len(numeric) * len(_CUTS) * k**2 // _BINS_AT_ONCE + 1
+        ):
+            information[columns] = _information(weights, _bin_columns(mixture, shapes, columns))
+    entropy = entr(weights).sum()
+    return (information / entropy).clip(0, 1) if entropy > 0 else np.zeros(d)
+
+
+@program
+def _marginal_shapes(mixture: Mixture) -> AnyArray:
+    return mixture.family.marginal_shapes(mixture.params)
+
+
+def _information(weights: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """Return the mutual information, given each component's `probabilities`, (K, …, bins)."""
+    overall = entr(np.tensordot(weights, probabilities, 1)).sum(axis=-1)
+    return overall - np.tensordot(weights, entr(probabilities).sum(axis=-1), 1)
+
+
+def _bin_columns(mixture: Mixture, shapes: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return each component's probability of the bins of some columns, (K, c, bins)."""
+    a, b = np.moveaxis(shapes[:, columns, :, None], 2, 0)
+    odds = (
+        a / b * np.exp((_CUTS * np.hypot(1 / a, 1 / b).clip(np.sqrt(1 / a + 1 / b))).clip(-99, 99))
+    )
+    cuts = np.hstack(odds / (1 + odds))
+    step, ends = mixture.cells.step[columns, None], mixture.cells.reach[columns]
+    grain = np.where(step > 0, step, 1)
+    cuts = np.where(step > 0, (np.floor(cuts / grain) + 0.5) * grain, cuts)
+    cuts = np.sort(cuts.clip(ends[:, :1], 1 - ends[:, 1:]))
+    shares = np.diff(betainc(a, b, cuts), prepend=0, append=1).clip(0)
+    if mixture.masses is None:
+        return shares
+    shares *= unpiled_shares(mixture)[:, columns, None]
+    # A pile at an edge cannot be told from the rest of its cell. Others get a bin of their own.
+    masses, values = mixture.masses[:, columns], mixture.cells.piles[columns, :, 0]
+    shares[..., 0] += (masses * (values == 0)).sum(axis=-1)
+    shares[..., -1] += (masses * (values == 1)).sum(axis=-1)
+    return np.concatenate([shares, masses * (values % 1 > 0)], axis=-1)

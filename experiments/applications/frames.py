@@ -1,0 +1,100 @@
+"""Thirty labelled tables, as frames with their text columns and missing values.
+
+The labels are those of the people who collected each table; the data folder's SOURCES.md names
+them. Iris, wine and the diagnostic Wisconsin table come with scikit-learn.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.datasets import load_breast_cancer, load_iris, load_wine
+
+from experiments import report
+
+
+class Table(NamedTuple):
+    """A frame of features, and a label for each row."""
+
+    x: pd.DataFrame
+    y: np.ndarray
+
+
+class Source(NamedTuple):
+    """A file, its label's column, and the columns that are no features or are coded categories."""
+
+    path: str
+    label: str | int = -1
+    dropped: Sequence[str | int] = ()
+    coded: Sequence[str | int] = ()
+
+
+BUNDLED = {"iris": load_iris, "wine": load_wine, "Wisconsin diagnostic": load_breast_cancer}
+SOURCES = {
+    "crx": Source("credit/crx.data"),
+    "Australian": Source("credit/australian.dat", coded=[3, 4, 5, 11]),
+    "German": Source("credit/german.csv"),
+    "Wisconsin original": Source("medical/breast-cancer-wisconsin.data", dropped=[0]),
+    "heart": Source("medical/heart.dat", coded=[2, 6, 10, 12]),
+    "Haberman": Source("medical/haberman.csv"),
+    "hepatitis": Source("medical/hepatitis.data", 0),
+    "mammography": Source("medical/mammographic_masses.data", dropped=[0], coded=[2, 3]),
+    "thyroid": Source("medical/new-thyroid.csv"),
+    "Parkinsons": Source("medical/parkinsons.data", "status", ["name"]),
+    "seeds": Source("general/wheat-seeds.csv"),
+    "ionosphere": Source("general/ionosphere.csv"),
+    "banknote": Source("general/banknote_authentication.csv"),
+    "sonar": Source("general/sonar.csv"),
+    "glass": Source("general/glass.data", dropped=[0]),
+    "ecoli": Source("general/ecoli.data", dropped=[0]),
+    "inflammation": Source("mixed/acute_inflammation.csv", "Nephritis"),
+    "automobile": Source("mixed/automobile.csv", "symboling"),
+    "prostate": Source(
+        "mixed/byar_prostate.csv",
+        "Stage",
+        ["SurvStat"],
+        ["Performance.rating", "Electrocardiogram.code"],
+    ),
+    "contraceptive": Source(
+        "mixed/contraceptive.csv", "Contraceptive_method_used", coded=["Husbands_occupation"]
+    ),
+    "credit scoring": Source("mixed/credit_scoring.csv", "Status"),
+    "cylinder bands": Source(
+        "mixed/cylinder_bands.csv", "band_type", coded=["press", "unit_number"]
+    ),
+    "dermatology": Source("mixed/dermatology.csv", "class"),
+    "echocardiogram": Source("mixed/echocardiogram.csv", "class"),
+    "Hungarian heart": Source("mixed/heart_hungarian.csv", "num"),
+    "horse colic": Source("mixed/horse_colic.csv", "surgical_lesion", ["surgery", "outcome"]),
+    "labor": Source("mixed/labor.csv", "class"),
+    "lymphography": Source("mixed/lymphography.csv", "class"),
+    "zoo": Source("mixed/zoo.csv", "type"),
+}
+NAMES = sorted([*BUNDLED, *SOURCES], key=str.lower)
+DEVELOPMENT, HELD_BACK = NAMES[::2], NAMES[1::2]
+"""The tables on which the defaults of `TableMixture` may be decided, and the others."""
+
+
+def load(name: str, data: Path | None = None) -> Table:
+    """Return one of the `NAMES`."""
+    if name in BUNDLED:
+        x, y = BUNDLED[name](return_X_y=True, as_frame=True)
+        return Table(x, y.to_numpy())
+    source = SOURCES[name]
+    return read_table(report.data_path(source.path, data), *source[1:])
+
+
+def read_table(
+    path: Path, label: str | int = -1, dropped: Sequence[Any] = (), coded: Sequence[Any] = ()
+) -> Table:
+    """Read a table. One whose `label` is a position has no header, and may be spaced out."""
+    named = isinstance(label, str)
+    options: Any = {"sep": ","} if named else {"sep": r"[,\s]+", "header": None, "engine": "python"}
+    frame = pd.read_csv(
+        path, keep_default_na=False, na_values=["", "?"], encoding="utf-8", **options
+    )
+    labels = frame.pop(label if named else frame.columns[label]).to_numpy()
+    frame = frame.drop(columns=list(dropped)).astype(dict.fromkeys(coded, "category"))
+    return Table(frame.rename(columns=str), labels)
