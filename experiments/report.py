@@ -19,6 +19,10 @@ SOURCES = {
         f"Hepatitis and Parkinsons in {_UCI}"
     ),
     "general": f"Seeds, Ionosphere, Banknote Authentication, Sonar, Glass and Ecoli in {_UCI}",
+    "mixed": (
+        f"twelve tables of mixed columns, most of them in {_UCI}, and Byar's prostate trial in the "
+        "R package clustMD, each as a comma-separated file with a header"
+    ),
     "counts": "the R package DirichletMultinomial (after Holmes, Harris and Quince, 2012)",
     "sentiment": f"Sentiment Labelled Sentences (Kotzias et al., 2015) in {_UCI}",
     "images": (

@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
 
+from betajax.data.frames import Schema
 from experiments import report
-from experiments.applications import credit, general, medical, tables
+from experiments.applications import credit, frames, general, medical, tables
 
 
 def test_reading_codes_and_gaps(tmp_path):
     path = tmp_path / "table.data"
     path.write_text("b,00202,1.5,+\n?,?,2,-\na 7 3 +\n\n")
-    x, y = tables.read_table(path)
+    x, y = tables.as_numbers(frames.read_table(path))
     np.testing.assert_array_equal(x, [[1, 202, 1.5], [np.nan, np.nan, 2], [0, 7, 3]])
     assert y.tolist() == ["+", "-", "+"]
 
@@ -57,3 +58,10 @@ def test_shapes_of_the_public_tables(data_dir):
     shapes = [table.x.shape for table in (medical.load(data_dir) | credit.load(data_dir)).values()]
     assert shapes == [(569, 30), (699, 9), (270, 13), (306, 3), (690, 15), (690, 14), (1000, 20)]
     assert sum(table.x.shape[1] for table in general.load(data_dir).values()) == 188
+
+
+def test_every_public_frame_is_read_as_it_comes(data_dir):
+    found = [frames.load(name, data_dir) for name in frames.NAMES]
+    schemas = [Schema.of(table.x, None, most=1000) for table in found]
+    assert sum(len(table.y) for table in found) == 17_431
+    assert [schemas[frames.NAMES.index(name)].numeric.sum() for name in ("crx", "zoo")] == [6, 1]

@@ -6,6 +6,7 @@ two normal clusters by a U shape with tight bounds, which suit neither of them.
 """
 
 import itertools
+from typing import Any
 
 import numpy as np
 from scipy.special import betaln
@@ -73,7 +74,7 @@ def _bound_columns(
 
 def _summarise(
     column: np.ndarray, repeats: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, Any]:
     """Return the extremes, which of them are bounds, a value for each bin, and the rows."""
     seen = column == column
     counts: np.ndarray

@@ -166,7 +166,9 @@ class TableMixture(MixtureEstimator):
         """Return the criterion of a fit. Without a sweep, the message length stands in for "cv"."""
         result, sweep = outcome
         if sweep is not None:
-            values = sweep.cv if self.criterion == "cv" else getattr(sweep.criteria, self.criterion)
+            values: Any = (
+                sweep.cv if self.criterion == "cv" else getattr(sweep.criteria, self.criterion)
+            )
             value = values[sweep.candidates.index(sweep.n_components)]
         else:
             names = "sample_weight", "labels", "row_prior", "weight_kind"

@@ -106,6 +106,9 @@ def _e_step_work(problem: Problem) -> float:
 def _spans(problem: Problem) -> list[np.ndarray]:
     """Cut the blocks into runs for threads. The cores play no part, so they do not change a sum."""
     n_blocks = len(problem.blocks.weights)
-    most = min(int(_e_step_work(problem) / EM.work_per_thread), EM.max_parts, n_blocks)
+    # Every part tabulates the cells of any levels again.
+    n_levels = sum(leaf.size for leaf in jax.tree.leaves(problem.encoding.flags))
+    least = EM.work_per_thread + EM.work_per_level * n_levels * len(problem.active)
+    most = min(int(_e_step_work(problem) / least), EM.max_parts, n_blocks)
     ends = np.linspace(0, n_blocks, 2 ** (max(most, 1).bit_length() - 1) + 1).astype(np.int32)
     return [ends[i : i + 2] for i in range(len(ends) - 1)]

@@ -23,6 +23,7 @@ class EM:
     abandon_factor = 100.0  # A trial ends if this multiple of its remaining gain is not enough.
     work_per_stretch = 2e8  # The multiplications between two pauses of an eager fit, about 0.1 s.
     work_per_thread = 4e6  # An eager pass is cut into parts of at least this much, for the cores,
+    work_per_level = 1500  # plus this much for each level of a rounded column in each component,
     max_parts = 64  # and into at most so many.
 
     # Degeneracy. Distances are between unconstrained coordinates.

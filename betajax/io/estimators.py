@@ -144,5 +144,5 @@ def _with_statistics(result: Any) -> FitResult:
     """Give the statistics, which are saved as a list of arrays, the form of the family's."""
     mixture = working_form(result.mixture)
     sums = jax.eval_shape(mixture.family.natural, mixture.params, mixture.cells)
-    structure = jax.tree.structure(Statistics(0, sums, 0, 0))  # type: ignore[arg-type]
+    structure: Any = jax.tree.structure(Statistics(0, sums, 0, 0))  # type: ignore[arg-type]
     return result._replace(statistics=structure.unflatten(result.statistics))

@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from betajax.mixture import Mixture
 from betajax.mixture.marginals import component_means
 from betajax.mixture.masses import unpiled_shares
 from betajax.mixture.separation import separation
 from betajax.runtime.compiled import program
-from betajax.runtime.tracing import to_host
+from betajax.runtime.tracing import AnyArray, to_host
 
 
 class Profile(NamedTuple):
@@ -49,7 +48,7 @@ def profiles(mixture: Mixture, n_columns: int) -> list[Profile]:
 
 
 @program
-def _moments(mixture: Mixture) -> tuple[Array, Array]:
+def _moments(mixture: Mixture) -> tuple[AnyArray, AnyArray]:
     """Return the components' means and variances, (K, d), without any array of (K, d, d)."""
     a, b = jnp.unstack(mixture.family.marginal_shapes(mixture.params), axis=-1)
     means, cells = component_means(mixture), mixture.cells

@@ -9,16 +9,13 @@ same applications in two ways, and of Statlog German Credit (Hofmann).
 from pathlib import Path
 
 from experiments import report
-from experiments.applications.tables import Results, Table, compare, read_table
-
-FILES = {"crx": "crx.data", "Australian": "australian.dat", "German": "german.csv"}
+from experiments.applications import tables
+from experiments.applications.tables import Results, Table, compare
 
 
 def load(data: Path | None = None) -> dict[str, Table]:
     """Return the tables."""
-    return {
-        name: read_table(report.data_path(f"credit/{file}", data)) for name, file in FILES.items()
-    }
+    return tables.load(["crx", "Australian", "German"], data)
 
 
 def main(data: Path | None = None) -> dict[str, Results]:

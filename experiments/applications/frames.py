@@ -1,4 +1,4 @@
-"""Thirty labelled tables, as frames with their text columns and missing values.
+"""Thirty-two labelled tables, as frames with their text columns and missing values.
 
 The labels are those of the people who collected each table; the data folder's SOURCES.md names
 them. Iris, wine and the diagnostic Wisconsin table come with scikit-learn.

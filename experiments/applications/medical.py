@@ -8,24 +8,19 @@ are the UCI copies of the original Wisconsin table (Wolberg), Statlog Heart and 
 
 from pathlib import Path
 
-from sklearn.datasets import load_breast_cancer
-
 from experiments import report
-from experiments.applications.tables import Results, Table, compare, read_table
+from experiments.applications import tables
+from experiments.applications.tables import Results, Table, compare
 
 
 def load(data: Path | None = None) -> dict[str, Table]:
     """Return the tables, or only the bundled one if the files are missing."""
-    tables = {"Wisconsin diagnostic": Table(*load_breast_cancer(return_X_y=True))}
+    found = tables.load(["Wisconsin diagnostic"])
     try:
-        scores, labels = read_table(report.data_path("medical/breast-cancer-wisconsin.data", data))
-        # The first column is the sample's number.
-        tables["Wisconsin original"] = Table(scores[:, 1:], labels)
-        tables["heart"] = read_table(report.data_path("medical/heart.dat", data))
-        tables["Haberman"] = read_table(report.data_path("medical/haberman.csv", data))
+        found |= tables.load(["Wisconsin original", "heart", "Haberman"], data)
     except report.MissingDataError as error:
-        print(f"{error}\nGoing on with: {', '.join(tables)}.")
-    return tables
+        print(f"{error}\nGoing on with: {', '.join(found)}.")
+    return found
 
 
 def main(data: Path | None = None) -> dict[str, Results]:

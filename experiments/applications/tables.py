@@ -28,6 +28,7 @@ from tqdm import tqdm
 
 import betajax as bj
 from experiments import report
+from experiments.applications import frames
 
 N_FOLDS = 5
 N_SEEDS = 10
@@ -64,21 +65,16 @@ class Table(NamedTuple):
     y: np.ndarray
 
 
-def read_table(path: Path) -> Table:
-    """Read a UCI table whose label is last. Letter codes become their rank, and "?" a gap."""
-    lines = path.read_text(encoding="utf-8").replace(",", " ").splitlines()
-    *columns, labels = np.array([line.split() for line in lines if line.strip()]).T
-    return Table(np.column_stack([_as_numbers(column) for column in columns]), labels)
+def load(names: Iterable[str], data: Path | None = None) -> dict[str, Table]:
+    """Return some of the `frames` as numbers."""
+    return {name: as_numbers(frames.load(name, data)) for name in names}
 
 
-def _as_numbers(column: np.ndarray) -> np.ndarray:
-    known = column != "?"
-    numbers = np.full(len(column), np.nan)
-    try:
-        numbers[known] = column[known].astype(float)
-    except ValueError:
-        numbers[known] = np.unique(column[known], return_inverse=True)[1]
-    return numbers
+def as_numbers(table: frames.Table) -> Table:
+    """Put its rank in place of each letter code."""
+    text = table.x.select_dtypes("str")
+    ranks = {name: column.rank(method="dense") - 1 for name, column in text.items()}
+    return Table(table.x.assign(**ranks).astype(float).to_numpy(), table.y)
 
 
 class DropRedundant(SelectorMixin, BaseEstimator):

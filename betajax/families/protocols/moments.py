@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.runtime.tracing import PyTree
+from betajax.runtime.tracing import AnyArray, PyTree
 
 
 class Moments:
@@ -39,7 +39,7 @@ class Moments:
             "and so do moments, unless the family defines means() and covariances()."
         )
 
-    def category_probabilities(self, params: PyTree) -> dict[int, Array]:
+    def category_probabilities(self, params: PyTree) -> dict[int, AnyArray]:
         """Return the probabilities of the codes, (K, L), for each column that holds categories."""
         return {}
 
