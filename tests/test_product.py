@@ -126,3 +126,25 @@ def test_a_shared_correlation_must_be_one_matrix():
         bj.Mixture(bj.CopulaBeta(correlation="shared"), [1, 1], params)
     with pytest.raises(ValueError, match='"full" or "shared"'):
         bj.CopulaBeta(correlation="tied")
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_product_is_fitted_under_vmap_and_grad(table):
+    family = bj.Product(score=(bj.Beta(), [0]), kind=(bj.Categorical(), [1]))
+    x = table[:100, [5, 4]]
+    cells = bj.find_cells(x, family=family)
+
+    def share(weights):
+        options = {"family": family, "cells": cells, "clean": True, "tol": 1e-10}
+        mixture = bj.fit(
+            KEY, x, 1, sample_weight=weights, weight_kind="frequency", **options
+        ).mixture
+        return mixture.params["kind"][0, 0, 0]
+
+    weights, first = np.random.default_rng(0).uniform(0.5, 2, (2, 100)), x[:, 1] == 0
+    shares, slopes = jax.jit(jax.vmap(jax.value_and_grad(share)))(weights)
+    expected = weights @ first / weights.sum(axis=1)
+    np.testing.assert_allclose(shares, expected, rtol=1e-6)
+    expected = (first - expected[:, None]) / weights.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(slopes, expected, rtol=1e-4)

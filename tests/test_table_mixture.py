@@ -46,6 +46,7 @@ def test_each_form_of_a_table_gives_the_same_floats():
         FRAME.astype({"home": "category"}),
         FRAME.astype(object),
         FRAME.to_numpy(),
+        FRAME.convert_dtypes().to_numpy(),
         pl.DataFrame({name: [v if v == v else None for v in FRAME[name]] for name in FRAME}),
     ]
     for table in forms:
@@ -148,8 +149,14 @@ def test_a_saved_estimator_answers_as_before(model, tmp_path):
 @pytest.mark.extended
 def test_a_classifier_takes_frames_and_is_saved(tmp_path):
     labels = np.where(GROUP, "rich", "poor")
-    classifier = bj.MixtureClassifier(bj.TableMixture(dependence="none")).fit(FRAME, labels)
+    # One class has no value in a column, and no row has one in another.
+    frame = FRAME.assign(noise=FRAME.noise.where(GROUP), empty=None)
+    classifier = bj.MixtureClassifier(bj.TableMixture()).fit(frame, labels)
+    poor = classifier.estimators_[0]
+    assert poor.means_[0, 0] == pytest.approx(frame.noise.mean(), abs=1)
+    assert poor.sample(3)[0]["empty"].isna().all()
     new, group = applicants(1)
+    new["empty"] = "now filled"
     assert classifier.score(new, np.where(group, "rich", "poor")) > 0.98
     bj.save(tmp_path / "classifier.json", classifier)
     loaded = bj.load(tmp_path / "classifier.json")

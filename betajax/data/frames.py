@@ -26,7 +26,10 @@ class _Column(NamedTuple):
 
 
 class Schema(NamedTuple):
-    """The columns of a table: their `names`, and the `categories` of those that are not numeric."""
+    """The columns of a table: their `names`, and the `categories` of those that are not numeric.
+
+    A column without any value has the one category None.
+    """
 
     names: tuple[Name, ...]
     categories: tuple[tuple[Any, ...] | None, ...]
@@ -85,7 +88,7 @@ def _columns(table: Any) -> Iterator[_Column]:
             elif values.dtype.kind == "M":
                 raise _refusal(j, "dates")
             else:
-                yield _Column(j, _objects([v if v == v else None for v in values.tolist()]))
+                yield _Column(j, _objects([None if _is_missing(v) else v for v in values.tolist()]))
         return
     for series in nw.from_native(table, eager_only=True).iter_columns():
         if series.dtype.is_numeric():
@@ -100,6 +103,11 @@ def _columns(table: Any) -> Iterator[_Column]:
 
 def _objects(values: Sequence[Any]) -> np.ndarray:
     return np.fromiter(values, object, len(values))
+
+
+def _is_missing(value: Any) -> bool:
+    """Tell NaN, and the missing value of pandas, whose comparisons are missing too."""
+    return (value == value) not in {True}
 
 
 def _is_number(value: Any) -> bool:
@@ -144,7 +152,7 @@ def _categories(column: _Column, kind: str | None, most: int) -> tuple[Any, ...]
             f"Column {column.name!r} has {len(values):,} categories, and the limit is {most:,}. "
             "Drop it, or merge its rare categories."
         )
-    return tuple(values)
+    return tuple(values) or (None,)
 
 
 def _two_values(name: Name, values: np.ndarray) -> tuple[Any, ...] | None:
@@ -154,7 +162,7 @@ def _two_values(name: Name, values: np.ndarray) -> tuple[Any, ...] | None:
         return None  # The check of the rows names the place.
     n, low, high = len(values), values.min(initial=np.inf), values.max(initial=-np.inf)
     if ((values == low) | (values == high)).all():
-        return tuple(_distinct(_Column(name, values)))
+        return tuple(_distinct(_Column(name, values))) or (None,)
     # So many whole measurements in so short a range would repeat.
     suspect = (n >= 30 and high - low < 2 * n) or (n >= 8 and _IDENTIFIER.search(str(name)))
     if suspect and (values == values.round()).all() and len(np.unique(values)) == n:
@@ -185,7 +193,7 @@ def _as_codes(column: _Column, known: tuple[Any, ...], unseen: float) -> np.ndar
         values = np.where(values == values, values.astype(object), None)  # type: ignore[call-overload]
     found = np.fromiter((codes.get(value, unseen) for value in values), float, len(values))[places]
     given = column.values[found == unseen]
-    is_text = {isinstance(value, str) for value in known}
+    is_text = {isinstance(value, str) for value in known if value is not None}
     if len(given) and len(is_text) == 1 and isinstance(given[0], str) not in is_text:
         raise ValueError(
             f"Column {column.name!r} holds {given[:1].tolist()[0]!r}, but its categories were of "

@@ -76,7 +76,7 @@ def profile_clusters(model: Any, x: Any, options: dict[str, Any], criteria: Any)
             table[-1] += [*(f"{mean:.4g} ({sd:.2g})" for mean, sd in pairs), f"{first.overall:.4g}"]
             continue
         known = model.categories_[names[j]]
-        for line in each[:_MOST_CATEGORIES] if known else ():
+        for line in each[:_MOST_CATEGORIES]:
             shares = (f"{share:.0%}" for share in (*line.means, line.overall))
             table.append([f"  {known[line.category]}", "", *shares])
         if len(each) > _MOST_CATEGORIES:

@@ -190,7 +190,7 @@ class TableMixture(MixtureEstimator):
             known = list(categories[j] or ())
             self.categories_[names[j]] = known
             self.probabilities_[names[j]] = shares = probabilities[:, : len(known)]
-            is_text = not known or any(isinstance(value, str) for value in known)
+            is_text = any(isinstance(value, str) for value in known)
             self.means_[:, j] = np.nan if is_text else shares @ np.array(known, float)
         self.point_masses_ = {(names[j], at): p for (j, at), p in self.point_masses_.items()}
 

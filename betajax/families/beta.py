@@ -80,6 +80,18 @@ class AveragedBeta(ContinuousFamily):
             sums = jax.tree.map(jnp.add, sums, _prior_sums(cells))
         return self._solve(params, sums, wanted, cells, prior)
 
+    def start(
+        self, features: PyTree, responsibilities: Array, weights: Array, encoding: Encoding
+    ) -> Array:
+        """Start a column without values, as one class may have, near the mode of that prior."""
+        shapes = super().start(features, responsibilities, weights, encoding)
+        observed, mean_logs = self.encoder.split(features, encoding)[2], encoding.cells.mean_logs
+        if observed is None or mean_logs is None:
+            return shapes
+        means = jnp.exp(mean_logs)
+        modes = (1 + means / jnp.maximum(1 - means.sum(axis=1, keepdims=True), 1e-6)) / 2
+        return jnp.where((dot(observed, weights) > 0)[None, :, None], shapes, modes[None])
+
     def log_prior(self, params: Array, cells: Cells, prior: Prior) -> Array:
         """Add the log-likelihood of those rows."""
         total = super().log_prior(params, cells, prior)

@@ -182,7 +182,8 @@ class Categorical(Family):
         return _look_up(coefficients, features)
 
     def _prior_counts(self, cells: Cells, prior: Prior, like: Array) -> Array:
-        seen = cells.categories[None, :, : like.shape[-1]]
+        size = like.shape[-1]
+        seen = jnp.pad(cells.categories, ((0, 0), (0, size)))[None, :, :size]
         return seen * (prior.shape + self.prior_rows / seen.sum(axis=2, keepdims=True).clip(1))
 
     def maximise(self, params: Array, sums: Array, cells: Cells, prior: Prior) -> Array:
@@ -202,9 +203,9 @@ class Categorical(Family):
         self, features: Array, responsibilities: Array, weights: Array, encoding: Encoding
     ) -> Array:
         """Spread one more row over the categories, since EM never leaves a probability of 0."""
-        seen = encoding.cells.categories
+        seen = jnp.asarray(encoding.cells.categories)
         counts = _count(features, responsibilities, seen.shape[1])
-        return normalise(counts + normalise(seen + _FLOOR**2)[None])
+        return normalise(counts + normalise(seen.at[:, 0].add(_FLOOR**2))[None])
 
     def log_prior(self, params: Array, cells: Cells, prior: Prior) -> Array:
         """Return the log-likelihood of the prior's rows."""
