@@ -21,6 +21,8 @@ MAX_PILES = 32
 
 _SIZES = (2, 8, MAX_PILES)
 _FEWEST_ROWS = 5
+_FEWEST_LEVELS = 4
+"""A Beta can give three cells any probabilities."""
 _LEAST_EXCESS = 1.25
 """A pile holds at least this multiple of the rows that the Beta density gives its cell."""
 _LEAST_SHAPE = 0.15
@@ -29,6 +31,8 @@ _MARGIN = 2.0
 """The nats by which a pile must beat what BIC charges for it."""
 _GOOD_FIT = 8.0
 """A Beta density that falls short of the bins by fewer nats describes the whole column."""
+_SURE_EXCESS, _SURE_GAIN = 4.0, 50.0
+"""With this multiple of the rows, and a gain of so many nats, a pile on a fine scale is certain."""
 _BINS = 4
 """The bins on each side of an inner value. An edge has twice as many on its one side."""
 
@@ -87,18 +91,44 @@ def find_piles(
     return piles[:, : next(n for n in _SIZES if n >= sizes.max())] if sizes.any() else None
 
 
-def shortfall(
-    column: np.ndarray, repeats: np.ndarray, cells: Cells, weights: np.ndarray, shapes: np.ndarray
-) -> float:
-    """Return the most nats by which Betas, (K, 2), fall short around a pile of this column."""
-    levels = _count_levels(column[repeats > 0], repeats[repeats > 0], cells)
-    n, worst = levels.totals[-1], 0.0
-    for value in cells.piles[cells.has_pile, 0]:
-        place = int(abs(levels.values - value).argmin())
-        *ends, counts = _window(levels, place, math.sqrt(n) / 2)
+class PiledColumn:
+    """The values of a column whose `cells` have piles, to be compared with fits."""
+
+    def __init__(self, column: np.ndarray, repeats: np.ndarray, cells: Cells) -> None:
+        self.levels = _count_levels(column[repeats > 0], repeats[repeats > 0], cells)
+        values, self.n = cells.piles[cells.has_pile, :1], self.levels.totals[-1]
+        self.places = np.array([abs(self.levels.values - value).argmin() for value in values])
+        self.windows = [_window(self.levels, i, math.sqrt(self.n) / 2) for i in self.places]
+        self.coarse = cells.step[0] > COARSE_STEP
+
+    def has_certain_pile(self) -> bool:
+        """Tell whether only a component that stood for one value could match some pile."""
+        if self.coarse or len(self.levels.values) < _FEWEST_LEVELS:
+            return False
+        return bool(_test(*np.stack(self.windows, axis=1), _SURE_EXCESS)[0].max() > _SURE_GAIN)
+
+    def shortfalls(self, weights: np.ndarray, shapes: np.ndarray) -> np.ndarray:
+        """Return the nats by which a mixture of Betas, (K, 2), falls short around each pile."""
+        return np.array([self._misfit(*window, weights, shapes) for window in self.windows])
+
+    def most_gain(self, weights: np.ndarray, shapes: np.ndarray) -> float:
+        """Return the most nats that this mixture, with masses and fitted again, could gain here."""
+        totals, places = self.levels.totals, self.places
+        even = np.searchsorted(totals, np.linspace(0, self.n, 4 * _BINS, endpoint=False))
+        cuts = np.unique(np.r_[even, places, places + 1, len(totals) - 1])
+        ends, counts = self.levels.borders[cuts], np.diff(totals[cuts])
+        misfit = self._misfit(ends[:-1], ends[1:], counts, weights, shapes)
+        smooth = ~np.isin(cuts[:-1], places)
+        if np.count_nonzero(weights) > 1 or smooth.sum() < _FEWEST_LEVELS:
+            return misfit
+        bins = _nodes(ends[None, :-1], ends[None, 1:])
+        expected = _fit_kernels(*bins, (counts * smooth)[None], smooth[None])[1][0]
+        return misfit - kl_div(counts, expected)[smooth].sum()
+
+    def _misfit(self, *bins_and_mixture: np.ndarray) -> float:
+        *ends, counts, weights, shapes = bins_and_mixture
         below, up_to = (weights @ betainc(*shapes.T[..., None].astype(float), end) for end in ends)
-        worst = max(worst, kl_div(counts, n * (up_to - below).clip(0)).sum())
-    return worst
+        return kl_div(counts, self.n * (up_to - below).clip(0)).sum()
 
 
 def _may_repeat(x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> np.ndarray:
@@ -139,8 +169,8 @@ def _count_levels(column: np.ndarray, repeats: np.ndarray | None, cells: Cells) 
 def _suspects(levels: _Levels) -> list[tuple[int, float, float]]:
     """Return the levels to test, the nats that each must gain, and those over a flat density."""
     values, counts, widths, borders, totals = levels
-    if len(values) < 4:
-        return []  # A Beta can give three cells any probabilities.
+    if len(values) < _FEWEST_LEVELS:
+        return []
     places = np.flatnonzero(counts >= _FEWEST_ROWS)
     inner = (values[places] > 0) & (values[places] < 1)
     prices = math.log(totals[-1]) / 2 + _MARGIN + np.where(inner, math.log(len(values)), 0)
@@ -183,7 +213,9 @@ def _window(levels: _Levels, place: int, rows: float | None) -> np.ndarray:
     return np.array(bins).T
 
 
-def _test(lows: np.ndarray, highs: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _test(
+    lows: np.ndarray, highs: np.ndarray, counts: np.ndarray, excess: float = _LEAST_EXCESS
+) -> np.ndarray:
     """Return the nats that each window gains by a point mass, and those it then lacks, (2, C)."""
     n = len(counts)
     lows, highs, counts = (np.vstack([part, part]) for part in (lows, highs, counts))
@@ -195,7 +227,7 @@ def _test(lows: np.ndarray, highs: np.ndarray, counts: np.ndarray) -> np.ndarray
     at_edge = np.stack([lows[:n, 0] == 0, highs[:n, 0] == 1], axis=1)
     imitated = (at_edge & (shapes[:n] < _LEAST_SHAPE)).any(axis=1)
     gains = np.where(imitated, kl_div(seen, explained), plain - inflated)
-    return np.array([np.where(seen > _LEAST_EXCESS * explained, gains, 0), inflated])
+    return np.array([np.where(seen > excess * explained, gains, 0), inflated])
 
 
 def _nodes(lows: np.ndarray, highs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,19 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import betainc, rel_entr
 
-from betajax.cells import Cells, Encoding
-from betajax.cells.geometry import pile_cells
-from betajax.cells.piles import shortfall
+from betajax.cells import Encoding
 from betajax.em.inputs import ModelInputs, ModelOptions
 from betajax.families.protocols import Prior
 from betajax.fitting.criteria import Criteria, score_fit, with_laplace_prior
 from betajax.fitting.inputs import Inputs
+from betajax.fitting.pile_evidence import Evidence
 from betajax.fitting.result import FitResult, Status
-from betajax.mixture import Mixture, assemble
-from betajax.mixture.forms import public_form, working_form
-from betajax.mixture.masses import unpiled_shares
+from betajax.mixture import assemble
+from betajax.mixture.forms import working_form
 from betajax.runtime.arrays import take
 from betajax.runtime.tracing import AnyArray, namespace, to_host
 
@@ -46,7 +43,7 @@ def with_masses(inputs: Inputs, piles: AnyArray | None) -> Inputs:
 
 
 def solve_rivals(inputs: Inputs, solve: Callable[[Inputs], FitResult]) -> list[Solved]:
-    """Fit the model with the masses that pay for themselves, if any may, and the one without."""
+    """Fit the model with the masses that pay for themselves and the plain one, if each may win."""
 
     def solved(piles: AnyArray | None) -> Solved:
         model = with_masses(inputs, piles)
@@ -55,16 +52,19 @@ def solve_rivals(inputs: Inputs, solve: Callable[[Inputs], FitResult]) -> list[S
     piles = inputs.encoding.cells.piles
     if piles is None or inputs.constraints.fixed is not None:
         return [solved(piles)]
-    plain = solved(None)
-    if _leaves_no_room(inputs, plain[1]):
+    evidence = Evidence(inputs)
+    plain = None if evidence.has_certain_pile() else solved(None)
+    if plain and not evidence.leaves_room(plain[1]):
         return [plain]
     piled = solved(piles)
-    paying = _paying_piles(public_form(piled[1].mixture), to_host(inputs.batch.weights).sum())
+    paying = evidence.paying_piles(piled[1])
     if not paying.any():
-        return [plain]
+        return [plain or solved(None)]
     if (paying != inputs.encoding.cells.has_pile).any():
         piled = solved(piles * paying[..., None])
-    return [piled, plain]
+    if plain or int(piled[1].status) == Status.DEGENERATE:
+        return [piled, plain or solved(None)]
+    return [piled]
 
 
 def solve_traced(inputs: Inputs, solve: Callable[[Inputs], FitResult]) -> FitResult:
@@ -80,46 +80,6 @@ def solve_traced(inputs: Inputs, solve: Callable[[Inputs], FitResult]) -> FitRes
 
     results, lengths = jax.lax.map(attempt, jnp.stack([cells.piles, 0 * cells.piles]))
     return take(results, lengths.argmin())
-
-
-def _price(counts: np.ndarray) -> float:
-    """Return about what a mass adds to the message, in components of so many rows."""
-    return float(np.log1p(counts).sum() / 2)
-
-
-def _smooth_shares(mixture: Mixture, cells: Cells) -> np.ndarray:
-    """Return the probability that each component's Beta gives each pile's cell, (K, d, M)."""
-    shapes = np.asarray(mixture.family.marginal_shapes(mixture.params), float)
-    ends = np.array(pile_cells(cells), float)[:, None]
-    return np.diff(betainc(shapes[..., :1], shapes[..., 1:], ends), axis=0)[0]
-
-
-def _leaves_no_room(inputs: Inputs, plain: FitResult) -> bool:
-    """Tell whether a fit matches the piled columns so well that no mass could pay for itself."""
-    mixture, batch, cells = to_host((plain.mixture, inputs.batch, inputs.encoding.cells))
-    weights, shapes = mixture.weights, np.asarray(mixture.family.marginal_shapes(mixture.params))
-    price = _price(batch.weights.sum() * np.r_[weights, 1])
-    # A component that stands for a pile matches it, but may be needed for a cluster.
-    spent = (_smooth_shares(mixture, cells)[weights > 0] > 0.9) & cells.has_pile
-    if spent.any() or int(plain.status) == Status.DEGENERATE:
-        return False
-    return all(
-        shortfall(batch.x[:, j], batch.weights, cells.columns([j]), weights, shapes[:, j]) < price
-        for j in np.flatnonzero(cells.has_pile.any(axis=1))
-    )
-
-
-def _paying_piles(mixture: Mixture, n_rows: float) -> np.ndarray:
-    """Tell which masses, (d, M), gain more than they cost, with all the shapes held as they are."""
-    mixture = to_host(mixture)
-    smooth = _smooth_shares(mixture, mixture.cells)
-    rest, counts = unpiled_shares(mixture)[..., None], n_rows * mixture.weights
-    shares = np.array([mixture.masses + rest * smooth, (mixture.masses + rest) * smooth], float)
-    if mixture.cells.shares_masses:
-        shares, counts = np.einsum("k,ikdm->idm", mixture.weights, shares)[:, None], np.r_[n_rows]
-    shares = shares.clip(1e-300, 1 - 1e-15)
-    gains = np.einsum("k,kdm->dm", counts, rel_entr(*shares) + rel_entr(*(1 - shares)))
-    return mixture.cells.has_pile & (gains > _price(counts))
 
 
 def shortest_message(rivals: list[Solved]) -> Solved:

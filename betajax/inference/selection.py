@@ -1,6 +1,7 @@
 """A sweep over the number of components."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from betajax.families.protocols import Family, Prior, check_family
 from betajax.fitting.criteria import Criteria, with_laplace_prior
 from betajax.fitting.inputs import Inputs, validate
 from betajax.fitting.options import Callback, FitOptions
+from betajax.fitting.pile_evidence import Evidence
 from betajax.fitting.point_masses import score, solve_rivals, unless_degenerate, with_masses
 from betajax.fitting.problem import encode
 from betajax.fitting.result import FitResult, publish, trim
@@ -143,17 +145,22 @@ def _sweep(
     # A sweep that may stop early pays for large shapes only if it reaches them.
     slots = [max(sizes) if patience is None else min(max(sizes), loose_slots(k)) for k in sizes]
     inputs = validate(x, slots[0], options, sweep=True)
-    plain = encode(with_masses(inputs, None))
     prior = with_laplace_prior(options).prior(inputs.unit.dtype)
+    plain_problem = functools.cache(lambda: encode(with_masses(inputs, None)))
+    plain_fits: dict[tuple[int, bool], FitResult] = {}
 
     def solve_model(model: Inputs) -> FitResult:
-        encoded = plain if model.encoding.cells.piles is None else encode(model)
-        return solve(key, model, encoded._replace(constraints=model.constraints), options.callback)
+        if model.encoding.cells.piles is not None:
+            return solve(key, model, encode(model), options.callback)
+        if (name := (model.constraints.active.sum(), bool(model.thorough))) not in plain_fits:
+            problem = plain_problem()._replace(constraints=model.constraints)
+            plain_fits[name] = solve(key, model, problem, options.callback)
+        return plain_fits[name]
 
-    def assess(size: int, n_slots: int, rough: bool) -> _Candidate:
+    def assess(model: Inputs, size: int, n_slots: int, rough: bool) -> _Candidate:
         check_size(n_slots, inputs.batch.x)
         constraints = inputs.constraints._replace(active=np.arange(n_slots) < size)
-        sized = inputs._replace(constraints=constraints)
+        sized = model._replace(constraints=constraints)
         if rough:
             rule = sized.rule._replace(tol=np.maximum(sized.rule.tol, _ROUGH_TOL))
             sized = sized._replace(rule=rule, thorough=np.False_)
@@ -169,21 +176,54 @@ def _sweep(
         rank = float(unless_degenerate(value, result)), size
         return _Candidate(rank, publish(trim(result, size)), scores, value)
 
-    tried: list[_Candidate] = []
-    best, work = 0, inputs.batch.x.shape[0] * inputs.family.pass_cost(inputs.encoding.flags)
-    for size, n_slots in zip(sizes, slots, strict=True):
-        beaten = any(sizes[best] < other < size for other in sizes[: len(tried)])
-        rough = beaten and work > SINGLE_BLOCK
-        candidate = assess(size, n_slots, rough)
-        if rough and candidate.rank < tried[best].rank:
-            candidate = min(assess(size, n_slots, rough=False), candidate, key=_rank)
-        tried.append(candidate)
-        best = min(range(len(tried)), key=lambda index: tried[index].rank)
-        if patience is not None and len(tried) - 1 - best >= patience:
-            break
-    _, fits, scores, values = zip(*tried, strict=True)
+    def sweep(model: Inputs, gives_up: Callable[[list[_Candidate]], bool]) -> list[_Candidate]:
+        tried: list[_Candidate] = []
+        best, work = 0, inputs.batch.x.shape[0] * inputs.family.pass_cost(inputs.encoding.flags)
+        for size, n_slots in zip(sizes, slots, strict=True):
+            beaten = any(sizes[best] < other < size for other in sizes[: len(tried)])
+            rough = beaten and work > SINGLE_BLOCK
+            candidate = assess(model, size, n_slots, rough)
+            if rough and candidate.rank < tried[best].rank:
+                candidate = min(assess(model, size, n_slots, rough=False), candidate, key=_rank)
+            tried.append(candidate)
+            best = _best(tried)
+            if (patience is not None and len(tried) - 1 - best >= patience) or gives_up(tried):
+                break
+        return tried
+
+    if inputs.encoding.cells.piles is None or (evidence := Evidence(inputs)).has_certain_pile():
+        return _selection(sweep(inputs, lambda _: False), sizes, criterion)
+
+    # Too few components fall short wherever a cluster peaks, so the best plain fit must decide.
+    def needs_masses_already(tried: list[_Candidate]) -> bool:
+        grows = len(set(slots[len(tried) - 1 : len(tried) + 1])) > 1
+        spent = evidence.spends_a_component(tried[_best(tried)].fit)
+        return spent or (grows and _masses_may_win(evidence, tried))
+
+    tried = sweep(with_masses(inputs, None), needs_masses_already)
+    if _masses_may_win(evidence, tried):
+        tried = sweep(inputs, lambda _: False)
+    return _selection(tried, sizes, criterion)
+
+
+def _masses_may_win(evidence: Evidence, plain: list[_Candidate]) -> bool:
+    """Tell whether masses might improve the best of these fits, or let a smaller one beat it."""
+    best = plain[_best(plain)]
+    return evidence.leaves_room(best.fit) or any(
+        evidence.most_gain(each.fit) > max(each.criteria.mml - best.criteria.mml, 0)
+        for each in plain
+        if each.fit.mixture.n_components < best.fit.mixture.n_components
+    )
+
+
+def _selection(tried: list[_Candidate], sizes: tuple[int, ...], criterion: str) -> Selection:
+    best, (_, fits, scores, values) = _best(tried), zip(*tried, strict=True)
     table, losses = Criteria(*np.array(scores).T), np.array(values) if criterion == "cv" else None
     return Selection(fits[best], sizes[best], sizes[: len(fits)], fits, table, losses)
+
+
+def _best(tried: list[_Candidate]) -> int:
+    return min(range(len(tried)), key=lambda index: tried[index].rank)
 
 
 def _rank(candidate: _Candidate) -> tuple[float, int]:

@@ -3,13 +3,13 @@
 import dataclasses
 import math
 
-import jax.numpy as jnp
 from jax import Array
 
+from betajax.cells import Cells
 from betajax.cells.geometry import pile_cells
 from betajax.families.inflated.encoder import InflatedFeatures, hide_piles
 from betajax.families.protocols import Charges, Costs, Prior
-from betajax.runtime.tracing import PyTree
+from betajax.runtime.tracing import AnyArray, PyTree, namespace
 
 
 @dataclasses.dataclass
@@ -31,15 +31,24 @@ class InflatedCosts(Costs):
         """Add a parameter for each mass, and to the message the place of each inner pile."""
         base, cells = self.base.charges(counts, curvature[0], prior), self.encoding.cells
         shares = curvature[1] / curvature[1].sum()  # They spread what is stated only once.
-        low, high = pile_cells(cells)
-        naming = jnp.where(cells.has_pile & (low > 0) & (high < 1), -jnp.log(high - low), 0).sum()
+        naming = naming_costs(cells).sum() * shares
         n_masses, rows = cells.has_pile.sum(dtype=counts.dtype), counts
         if cells.shares_masses:
             n_masses, rows = n_masses * shares, curvature[1].sum()
-        # In the arcsine of its root, a probability has the range π/2 and an information of 4.
-        fisher = math.pi**2 * rows
         return Charges(
             base.n_parameters + n_masses,
-            base.message_length + n_masses * jnp.log1p(fisher / 12) / 2 + naming * shares,
-            base.laplace + n_masses * jnp.log1p(fisher / (2 * math.pi)) / 2 + naming * shares,
+            base.message_length + n_masses * stating_cost(rows) + naming,
+            base.laplace + n_masses * stating_cost(rows, 2 * math.pi) + naming,
         )
+
+
+def naming_costs(cells: Cells) -> AnyArray:
+    """Return the nats that state where each pile lies, (d, M). One at a bound needs none."""
+    xp, (low, high) = namespace(cells), pile_cells(cells)
+    return xp.where(cells.has_pile & (low > 0) & (high < 1), -xp.log(high - low), 0)
+
+
+def stating_cost(rows: AnyArray, lattice: float = 12) -> AnyArray:
+    """Return the nats that state a probability as precisely as so many `rows` determine it."""
+    # In the arcsine of its root, a probability has the range π/2 and an information of 4.
+    return namespace(rows).log1p(math.pi**2 * rows / lattice) / 2
