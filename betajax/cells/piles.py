@@ -144,8 +144,9 @@ def _count_levels(column: np.ndarray, repeats: np.ndarray | None, cells: Cells) 
     if repeats is None:
         values, counts = np.unique(column, return_counts=True)
     else:
-        values, places = np.unique(column, return_inverse=True)
-        counts = np.bincount(places, repeats)
+        values, places, rows = np.unique(column, return_inverse=True, return_counts=True)
+        counts, seen = np.bincount(places, repeats), values == values
+        counts[seen] = _without_copies(values[seen], counts[seen], rows[seen])
     values, counts = values[values == values], counts[values == values]
     (lower,), (upper,) = at_edges(values[None], cells)
     values = np.where(lower, 0, np.where(upper, 1, values)).astype(float)
@@ -164,6 +165,25 @@ def _count_levels(column: np.ndarray, repeats: np.ndarray | None, cells: Cells) 
         # Off a grid, if most values repeat, they are copies of rows, which are no new evidence.
         counts = counts / (2 * np.quantile(counts, 0.85, method="lower") - 1)
     return _Levels(values, counts, widths, borders, np.r_[0, counts.cumsum()])
+
+
+def _without_copies(values: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return the `counts` of values, or on a continuous scale their numbers of given `rows`.
+
+    There a weight shows a tie only if it lies at a bound, or far beyond the tail of the others.
+    """
+    gaps, weights = np.diff(values), counts / rows
+    # A sixth of the gaps between random points are so small, and none of those on a coarser grid.
+    if len(gaps) < _FEWEST_ROWS or np.mean(gaps < np.median(gaps) / 4) < 0.05:
+        return counts
+    usual, heavy = np.median(weights), weights >= _FEWEST_ROWS
+    if usual <= 1 and 4 * (weights > 1).sum() <= 5 * heavy.sum():
+        return counts  # A table of single values and a few piles.
+    # Extend the tail as a power law, to where one table in a thousand has such a weight.
+    rank = max(len(values) // 100, 2)
+    rise = np.log((np.sort(weights)[-rank] + 1) / usual) / math.log(len(values) / 2 / rank)
+    beyond = np.log(weights / usual) > rise * math.log(500 * len(values))
+    return np.where(beyond | np.isin(values, (0, 1)), np.maximum(counts / usual, rows), rows)
 
 
 def _suspects(levels: _Levels) -> list[tuple[int, float, float]]:
