@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from betajax.runtime.arrays import normalise, take
 from betajax.special.elementwise import blockwise
 from betajax.special.incomplete import log_tail, orient
 from betajax.special.kernel import log_kernel
@@ -144,20 +145,24 @@ def beta_crossing_logits(weights: Array, shapes: Array) -> tuple[Array, Array]:
     """Return where each component yields to the next by mean, (K − 1,), and whether it does.
 
     Between two means the log ratio of the densities has the slope Aᵢ(mᵢ − x) − Aⱼ(mⱼ − x) < 0 in
-    the logit, so there is at most one root.
+    the logit, so there is at most one root. Each component may itself be a mixture of Betas:
+    `weights` is (K, A) and `shapes` is (K, A, 2).
     """
-    centres = jnp.log(shapes[:, 0] / shapes[:, 1])
-    order = jnp.argsort(jnp.where(weights > 0, centres, jnp.inf))
-    weights, shapes, centres = weights[order], shapes[order], jax.lax.stop_gradient(centres[order])
-    log_weights = jnp.log(jnp.where(weights > 0, weights, 1))
-    pairs = jnp.stack([shapes[:-1], shapes[1:]])
+    in_use = (weights > 0).any(axis=1)
+    weights = jnp.where(in_use[:, None], weights, 1)
+    sides = (normalise(weights)[..., None] * normalise(shapes)).sum(axis=1)
+    centres = jax.lax.stop_gradient(jnp.log(sides[:, 0] / sides[:, 1]))
+    order = jnp.argsort(jnp.where(in_use, centres, jnp.inf))
+    weights, shapes, centres, in_use = take((weights, shapes, centres, in_use), order)
+    log_weights = jnp.where(weights > 0, jnp.log(jnp.where(weights > 0, weights, 1)), -jnp.inf)
 
     def lead(logit: Array) -> Array:
-        lower, upper = _log_densities(pairs, logit)
-        return lower - upper - jnp.diff(log_weights)
+        logs, pairs = (jnp.stack([each[:-1], each[1:]]) for each in (log_weights, shapes))
+        lower, upper = jax.nn.logsumexp(logs + _log_densities(pairs, logit[:, None]), axis=-1)
+        return lower - upper
 
     ends = centres[:-1], centres[1:]
-    exists = (lead(ends[0]) >= 0) & (lead(ends[1]) <= 0) & (ends[0] < ends[1]) & (weights[1:] > 0)
+    exists = (lead(ends[0]) >= 0) & (lead(ends[1]) <= 0) & (ends[0] < ends[1]) & in_use[1:]
 
     def bisect(function: Callable[[Array], Array], _: Array) -> Array:
         def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
