@@ -19,6 +19,7 @@ from betajax.data.intervals import Intervals
 from betajax.data.validation import as_rows, check_rows
 from betajax.data.weights import weigh
 from betajax.em import Constraints
+from betajax.families.inflated import inflate
 from betajax.families.protocols import Encoder, Family
 from betajax.fitting.options import FitOptions
 from betajax.fitting.stopping import StoppingRule
@@ -33,6 +34,7 @@ from betajax.runtime.tracing import (
     is_traced,
     jit_unless_on_host,
     namespace,
+    possibly,
     to_host,
 )
 
@@ -171,6 +173,9 @@ def with_piles(
         piles = cells.piles
     elif namespace(x, repeats, cells) is np:
         piles = find_piles(x, repeats, cells, doubtful)
+    if piles is not None:
+        piles = inflate(family).encoder.possible_piles(cells._replace(piles=piles))
+        piles = piles if possibly(np.any, piles) else None
     return cells._replace(piles=piles)
 
 
