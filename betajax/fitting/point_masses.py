@@ -9,6 +9,7 @@ from jax import Array
 
 from betajax.cells import Encoding
 from betajax.em.inputs import ModelInputs, ModelOptions
+from betajax.families.inflated import inflate
 from betajax.families.protocols import Prior
 from betajax.fitting.criteria import Criteria, score_fit, with_laplace_prior
 from betajax.fitting.inputs import Inputs
@@ -28,8 +29,8 @@ type Solved = tuple[Inputs, FitResult]
 def with_masses(inputs: Inputs, piles: AnyArray | None) -> Inputs:
     """Return the inputs of the model that has a point mass on each of the `piles`, if any."""
     family, flags, init = inputs.family, inputs.encoding.flags, inputs.init
-    cells, inflated = inputs.encoding.cells._replace(piles=piles), family.inflated()
-    if piles is None or inflated is None:
+    cells = inputs.encoding.cells._replace(piles=piles)
+    if piles is None:
         init = None if init is None else assemble(family, init.weights, init.params, cells)
         return inputs._replace(encoding=Encoding(cells, flags), init=init)
     if init is not None:
@@ -37,7 +38,8 @@ def with_masses(inputs: Inputs, piles: AnyArray | None) -> Inputs:
         if masses is None or masses.shape != shape:
             masses = np.full(shape, _FIRST_SHARE / shape[-1], piles.dtype)
         init = working_form(assemble(family, init.weights, init.params, cells, masses))
-    encoding = Encoding(cells, family.encoder.with_missing(flags))
+    inflated = inflate(family)
+    encoding = Encoding(cells, inflated.encoder.flags_with_piles(flags))
     search_flags = inflated.encoder.search_flags(encoding)
     return inputs._replace(family=inflated, encoding=encoding, search_flags=search_flags, init=init)
 

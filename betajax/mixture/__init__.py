@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from betajax.cells import Cells, plain_cells
 from betajax.data.arguments import as_leaf
+from betajax.families.inflated import inflate
 from betajax.families.protocols import Family, check_family
 from betajax.runtime.tracing import AnyArray, PyTree, certainly, jit_unless_on_host, to_host
 
@@ -35,7 +36,8 @@ class Mixture:
         The range of the data, if it is not [0, 1].
     masses : array_like, shape (K, d, M), optional
         Each component's probability of a point mass on each of the `piles` in `cells`. With a
-        single column, all the components have the same.
+        single column, all the components have the same. For `Dirichlet`, M is 1, the pile is at
+        0, and its mass is the probability that the part is absent.
 
     Examples
     --------
@@ -123,7 +125,10 @@ def _as_masses(masses: Any, family: Family, weights: AnyArray, cells: Cells) -> 
     """Return `masses` as a leaf, or raise `ValueError` if they do not suit the other parts."""
     masses = as_leaf(masses)
     if family.inflated() is None or cells.piles is None:
-        raise ValueError("masses need cells with piles, and Beta, MultivariateBeta or CopulaBeta.")
+        raise ValueError("masses need cells with piles, and a family of continuous values.")
+    possible = inflate(family).encoder.possible_piles
+    if certainly(lambda cells: not np.array_equal(possible(cells), cells.piles), cells):
+        raise ValueError(f"{family} cannot have masses on these piles. Take them from find_cells.")
     if masses.shape != (expected := (*weights.shape, *cells.piles.shape[-3:-1])):
         raise ValueError(f"masses must have shape {expected}; got {masses.shape}.")
     if certainly(lambda p: (p < 0) | (p.sum(axis=-1, keepdims=True) > 1 + 1e-6), masses):

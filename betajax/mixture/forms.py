@@ -3,7 +3,7 @@
 from typing import Any
 
 from betajax.data.intervals import Intervals
-from betajax.families.inflated import join_masses
+from betajax.families.inflated import inflate, join_masses
 from betajax.families.protocols import Family
 from betajax.mixture import Mixture, assemble
 
@@ -12,9 +12,8 @@ def working_form(mixture: Mixture) -> Mixture:
     """Move any point masses into the parameters."""
     if mixture.masses is None:
         return mixture
-    family, params = mixture.family.inflated(), join_masses(mixture.params, mixture.masses)
-    assert family is not None
-    return assemble(family, mixture.weights, params, mixture.cells)
+    params = join_masses(mixture.params, mixture.masses)
+    return assemble(inflate(mixture.family), mixture.weights, params, mixture.cells)
 
 
 def reading(x: Any, family: Family) -> Family:

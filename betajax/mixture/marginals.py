@@ -14,9 +14,9 @@ from betajax.families.core.count_margins import count_quantile, count_tail
 from betajax.mixture import Mixture, assemble, cast, check_mixture
 from betajax.mixture.masses import (
     Margin,
+    component_margins,
     covariances_with_masses,
     means_with_masses,
-    unpiled_shares,
 )
 from betajax.runtime.arrays import is_count, normalise
 from betajax.runtime.compiled import program
@@ -323,9 +323,8 @@ def _answer_shape(points: tuple[int, ...], totals: tuple[int, ...], d: int) -> t
 @program
 def _thresholds(mixture: Mixture, column: Array) -> Array:
     mixture = _in_one_dtype(mixture)
-    shapes = jnp.take(mixture.family.marginal_shapes(mixture.params), column, axis=1)
-    weights = mixture.weights * jnp.take(unpiled_shares(mixture), column, axis=1)
-    logits, exists = beta_crossing_logits(weights, shapes)
+    shares, shapes = (jnp.take(part, column, axis=1) for part in component_margins(mixture)[:2])
+    logits, exists = beta_crossing_logits(mixture.weights[:, None] * shares, shapes)
     return jnp.where(exists, _from_logit(logits, mixture.cells.bounds[column]), jnp.nan)
 
 

@@ -2,29 +2,35 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from betajax.families.core.beta_margins import beta_quantile_logit, beta_tail
+from betajax.families.inflated import inflate
+from betajax.families.inflated.moments import Margins, PiledMoments
 from betajax.mixture import Mixture
 from betajax.runtime.tracing import AnyArray, to_host
 from betajax.special.precision import Place
+
+
+def _moments(mixture: Mixture) -> PiledMoments:
+    parts = mixture.family, mixture.params, mixture.masses, mixture.cells
+    return inflate(mixture.family).moments(*parts)
 
 
 def unpiled_shares(mixture: Mixture) -> AnyArray:
     """Return the probability that a value lies on no point mass, (K, d)."""
     if mixture.masses is None:
         return np.ones((mixture.n_components, mixture.n_columns), mixture.weights.dtype)
-    return (1 - mixture.masses.sum(axis=-1)).clip(0)
+    return _moments(mixture).rest
 
 
 def list_masses(mixture: Mixture) -> dict[tuple[int, float], np.ndarray]:
     """Return the probabilities, (K,), of each mass, by its column and its value in user units."""
     if mixture.masses is None:
         return {}
-    cells, masses = to_host((mixture.cells, mixture.masses))
+    cells, masses = to_host(mixture.cells), _moments(to_host(mixture)).pile_probabilities()
     values = cells.to_units(cells.piles[..., 0].T).T
     places = sorted(np.argwhere(cells.has_pile).tolist(), key=lambda at: (at[0], values[*at]))
     digits = np.finfo(values.dtype).precision  # Beyond them, the change of units leaves errors.
@@ -33,32 +39,29 @@ def list_masses(mixture: Mixture) -> dict[tuple[int, float], np.ndarray]:
 
 def means_with_masses(mixture: Mixture, means: Array) -> Array:
     """Return the components' means, (K, d), given their `means` without the masses."""
-    if mixture.masses is None:
-        return means
-    piled = (mixture.masses * mixture.cells.piles[None, ..., 0]).sum(axis=-1)
-    return unpiled_shares(mixture) * means + piled
+    return means if mixture.masses is None else _moments(mixture).means(means)
 
 
 def covariances_with_masses(mixture: Mixture, means: Array, covariances: Array) -> Array:
     """Return the components' covariances, (K, d, d), given both moments without the masses."""
     if mixture.masses is None:
         return covariances
-    rest, centres = unpiled_shares(mixture), means_with_masses(mixture, means)
-    offsets = mixture.cells.piles[None, ..., 0] - centres[..., None]
-    between = rest * (means - centres) ** 2 + (mixture.masses * offsets**2).sum(axis=-1)
-    own = rest[..., None] * covariances + between[..., None]
-    across = rest[..., None] * rest[:, None] * covariances
-    return jnp.where(np.eye(means.shape[1], dtype=bool), own, across)
+    return _moments(mixture).covariances(means, covariances)
 
 
-def draw_masses(key: Array, mixture: Mixture, labels: Array, x: Array) -> Array:
-    """Move values of `x`, (B, d), to the piles, as often as their components' masses say."""
+def sample_with_masses(key: Array, mixture: Mixture, labels: Array, totals: Array | None) -> Array:
+    """Draw one row from each of the components that `labels`, (B,), name."""
     if mixture.masses is None:
-        return x
-    uniforms = jax.random.uniform(key, (*x.shape, 1), mixture.masses.dtype)
-    places = (uniforms >= mixture.masses.cumsum(axis=-1)[labels]).sum(axis=-1, dtype=jnp.int32)
-    values = jnp.take_along_axis(mixture.cells.piles[..., 0], places.T, axis=1, mode="clip").T
-    return jnp.where(places < mixture.masses.shape[-1], values.astype(x.dtype), x)
+        return mixture.family.sample_from(key, mixture.params, labels, totals)
+    return _moments(mixture).sample(key, labels)
+
+
+def component_margins(mixture: Mixture) -> Margins:
+    """Return each component's distribution in each column."""
+    if mixture.masses is not None:
+        return _moments(mixture).margins()
+    shapes = mixture.family.marginal_shapes(mixture.params)[:, :, None]
+    return Margins(unpiled_shares(mixture)[..., None], shapes, None, None)
 
 
 class Margin(NamedTuple):
@@ -72,12 +75,14 @@ class Margin(NamedTuple):
     @classmethod
     def of_each_column(cls, mixture: Mixture) -> Margin:
         """Return the margins of a mixture whose weights sum to 1, with the columns first."""
-        weights = mixture.weights[None] * unpiled_shares(mixture).T
-        shapes = mixture.family.marginal_shapes(mixture.params).swapaxes(0, 1)
-        if mixture.masses is None:
-            return cls(weights, shapes, None, None)
-        masses = (mixture.weights[:, None, None] * mixture.masses).sum(axis=0)
-        return cls(weights, shapes, mixture.cells.piles[..., 0], masses)
+        weights, shapes, values, masses = component_margins(mixture)
+        mixing, d = mixture.weights[:, None, None], mixture.n_columns
+        return cls(
+            (mixing * weights).swapaxes(0, 1).reshape(d, -1),
+            shapes.swapaxes(0, 1).reshape(d, -1, 2),
+            values,
+            None if masses is None else (mixing * masses).sum(axis=0),
+        )
 
     def tail(self, place: Place, upper: bool) -> Array:
         """Return P(X ≤ x), or P(X > x) if `upper`."""

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from betajax.data.arguments import check_count, check_key
 from betajax.data.blocks import draw_rows
 from betajax.mixture import Mixture, check_mixture
-from betajax.mixture.masses import draw_masses
+from betajax.mixture.masses import sample_with_masses
 from betajax.runtime.compiled import program
 
 
@@ -57,8 +57,7 @@ def _sample(
     def draw(key: Array, size: int, totals: Array | None) -> tuple[Array, Array]:
         label_key, row_key = jax.random.split(key)
         labels = jax.random.choice(label_key, mixture.n_components, (size,), p=mixture.weights)
-        x = mixture.family.sample_from(row_key, mixture.params, labels, totals)
-        x = draw_masses(jax.random.fold_in(row_key, 1), mixture, labels, x)
+        x = sample_with_masses(row_key, mixture, labels, totals)
         x = jnp.where(jnp.isfinite(mixture.weights.sum()), x, jnp.nan)
         return mixture.family.encoder.from_unit_scale(x, mixture.cells), labels
 

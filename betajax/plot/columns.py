@@ -12,7 +12,7 @@ from betajax.cells.geometry import at_edges, on_piles, rounding_width
 from betajax.data.arguments import as_column, check_count
 from betajax.families import Beta, BetaBinomial
 from betajax.mixture import Mixture, marginals
-from betajax.mixture.masses import list_masses, unpiled_shares
+from betajax.mixture.masses import component_margins, list_masses, unpiled_shares
 from betajax.plot.inputs import (
     MARGIN,
     Model,
@@ -22,6 +22,7 @@ from betajax.plot.inputs import (
     mixture_of,
     unit_rows,
 )
+from betajax.runtime.tracing import to_host
 
 
 class _Column(NamedTuple):
@@ -80,6 +81,7 @@ def histogram(
     grid = np.union1d(np.linspace(start, stop, 500), quantiles)
     grid = grid[(grid >= max(start, MARGIN * stop)) & (grid <= min(stop, 1 - MARGIN * (1 - start)))]
     curves = margin.weights[:, None] * unpiled_shares(margin) * stats.beta.pdf(grid, a, b) / span
+    curves = curves.reshape(mixture.n_components, -1, len(grid)).sum(axis=1)
     total = curves.sum(axis=0)
     inner = np.minimum(grid, 1 - grid) > (stop - start) / bins
     # The interior sets the height, since a density may be infinite at an edge.
@@ -100,7 +102,7 @@ def histogram(
         ax.plot([value] * 2, [0, height], "k-o", markevery=[1], lw=1, clip_on=False, label=label)
         text = f"{100 * margin.weights @ masses:.2g}%"
         ax.annotate(text, (value, height), (0, 6), textcoords="offset points", ha="center")
-    cuts = np.asarray(marginals.thresholds(margin))
+    cuts = np.asarray(marginals.thresholds(mixture, column=column))
     for i, cut in enumerate(cuts[np.isfinite(cuts)]):
         ax.axvline(cut, color="0.3", linestyle=":", label=None if i else "threshold")
     ax.set(xlim=(low + span * start, min(low + span * stop, high)), ylim=(0, top))
@@ -161,11 +163,19 @@ def pp(
 
 
 def _margin(mixture: Mixture, column: int) -> Mixture:
-    """Return one column's marginal distribution, or for counts that of their probability."""
-    shapes = np.asarray(mixture.family.marginal_shapes(mixture.params), float)[:, [column]]
-    weights = mixture.weights / mixture.weights.sum(dtype=float)
-    masses = None if mixture.masses is None else mixture.masses[:, [column]]
-    return Mixture(Beta(), weights, shapes, mixture.cells.columns([column]), masses=masses)
+    """Return one column's marginal distribution, or for counts that of their probability.
+
+    Each component becomes the same number of neighbouring Betas.
+    """
+    shares, shapes, values, masses = to_host(component_margins(mixture))
+    shares, cells = shares[:, column].astype(float) + 1e-300, mixture.cells.columns([column])
+    weights = (mixture.weights[:, None] * shares / shares.sum(axis=1, keepdims=True)).ravel()
+    if masses is not None:
+        masses = masses[:, [column]].repeat(shares.shape[1], axis=0)
+        widths = masses.any(axis=0) * cells.piles[..., 1].max(initial=MARGIN)
+        cells = cells._replace(piles=np.stack([values[[column]], widths], axis=-1))
+    shapes = shapes[:, column].reshape(-1, 1, 2).astype(float)
+    return Mixture(Beta(), weights / weights.sum(), shapes, cells, masses=masses)
 
 
 def _column(mixture: Mixture, x: Any, column: int, sample_weight: Any) -> _Column:

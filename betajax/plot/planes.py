@@ -58,18 +58,17 @@ def contours(
     Axes
     """
     mixture = mixture_of(model)
-    latent, d = _latent(mixture), mixture.n_columns
-    names, x = column_names(x, mixture), family_rows(mixture, x, trials)
+    d, names, x = mixture.n_columns, column_names(x, mixture), family_rows(mixture, x, trials)
     pair = [as_column(column, names) for column in columns]
     if len(set(pair)) != 2 or len(pair) != 2:
         raise ValueError(f"columns must be two different columns; got {columns!r}.")
     if mixture.family.encoder.dimension(d) < d:
         raise ValueError("contours does not draw compositions. Use ternary, or histogram.")
     low, span = mixture.cells.low[pair], mixture.cells.span[pair]
+    latent = _latent(mixture, pair)
     # A column that is marked as constant is left out of the density.
     others = np.where(np.isin(np.arange(d), pair)[:, None], 0, 1 + latent.cells.constant)
-    smooth = latent.weights * unpiled_shares(mixture)[:, pair].prod(axis=1)
-    latent = latent.replace(weights=smooth, cells=latent.cells._replace(constant=others))
+    latent = latent.replace(cells=latent.cells._replace(constant=others))
 
     def rows(square: np.ndarray) -> np.ndarray:
         full = np.full((len(square), d), 0.5)
@@ -102,7 +101,7 @@ def ternary(model: Model, x: ArrayLike | None = None, *, ax: Axes | None = None)
     Axes
     """
     mixture = mixture_of(model)
-    latent = _latent(mixture)
+    latent = _latent(mixture, slice(None))
     if (mixture.n_columns, mixture.family.encoder.dimension(3)) != (3, 2):
         raise ValueError(
             f"ternary needs compositions of 3 parts; got {mixture.family} with "
@@ -131,10 +130,14 @@ def ternary(model: Model, x: ArrayLike | None = None, *, ax: Axes | None = None)
     return ax
 
 
-def _latent(mixture: Mixture) -> Mixture:
-    """Return the mixture on the unit scale, or for counts that of the probabilities behind them."""
+def _latent(mixture: Mixture, columns: Any) -> Mixture:
+    """Return the mixture on the unit scale, outside any point masses in these `columns`.
+
+    For counts it is that of the probabilities behind them.
+    """
     family, params = mixture.family.latent(mixture.params)
-    return Mixture(family, mixture.weights, params)
+    smooth = mixture.weights * unpiled_shares(mixture)[:, columns].prod(axis=1)
+    return Mixture(family, smooth, params)
 
 
 def _draw_plane(

@@ -6,7 +6,7 @@ EM, the criteria and the derivatives treat the masses like any other parameter.
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,9 @@ from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import pile_cells
 from betajax.data.batch import DataFlags
 from betajax.families.core.interval_integral import log_interval_integral
-from betajax.families.core.level_table import Coded, look_up
 from betajax.families.inflated.costs import InflatedCosts
 from betajax.families.inflated.encoder import InflatedEncoder, InflatedFeatures
+from betajax.families.inflated.moments import PiledMoments
 from betajax.families.protocols import Costs, ExactStep, Family, GradientStep, Prior
 from betajax.runtime.arrays import dot, normalise
 from betajax.runtime.compiled import program
@@ -27,7 +27,8 @@ from betajax.runtime.tracing import AnyArray, PyTree, namespace
 
 _PRIOR_ROWS = 0.05
 """Each mass, and the rest of its column, counts so many more rows, so that none falls to 0."""
-_NO_MASS = -1e4
+NO_MASS = -1e4
+"""The log probability of a mass that is not there."""
 _NEGLIGIBLE = 1e-15
 _LOGIT_LIMIT = 30
 
@@ -58,6 +59,7 @@ class Inflated(Family):
     base: Any
     dependent: bool
 
+    moments: ClassVar[type[PiledMoments]] = PiledMoments
     hints = property(lambda self: self.base.hints)  # type: ignore[assignment]
     step_rule = property(lambda self: self.base.step_rule)  # type: ignore[assignment]
 
@@ -93,7 +95,7 @@ class Inflated(Family):
         margin = log_interval_integral(*jnp.broadcast_arrays(a, b, low, high)) - log_widths
         margin = jnp.where(in_use, margin + normalisers[..., None], 0)
         rest = natural.masses[..., -1:]
-        from_mass = jnp.where(in_use, natural.masses[..., :-1] - log_widths, _NO_MASS)
+        from_mass = jnp.where(in_use, natural.masses[..., :-1] - log_widths, NO_MASS)
         share = jax.nn.log_sigmoid(rest + margin - from_mass)
 
         def by_kind(piles: Array, others: Array) -> Array:
@@ -112,9 +114,8 @@ class Inflated(Family):
         base = self.base.log_densities(coefficients.base, features.base)
 
         def add_up(table: Array) -> Array:
-            starts = table.shape[1] * np.arange(len(table), dtype=np.int32)[:, None]
-            codes = Coded(features.kinds, features.kinds + starts, None)
-            return look_up(table.reshape(-1, len(base)), codes)
+            columns = np.arange(len(table), dtype=np.int32)[:, None]
+            return table.at[columns, features.kinds].get(mode="promise_in_bounds").sum(axis=0).T
 
         if features.lift is None:
             return base + add_up(coefficients.masses)
@@ -137,7 +138,7 @@ class Inflated(Family):
     ) -> WithMasses:
         """Give each mass its expected share of the values."""
         base = self.base.maximise(params.base, sums.base, cells, prior)
-        return WithMasses(base, _mode(sums.masses, cells))
+        return WithMasses(base, masses_at_mode(sums.masses, cells))
 
     def step_rule_for(self, flags: DataFlags) -> ExactStep:
         """Check the step where the statistics are the gradient of an approximation."""
@@ -157,7 +158,7 @@ class Inflated(Family):
         marks = jax.nn.one_hot(features.kinds.T, n_kinds, dtype=weights.dtype)
         sets = responsibilities + normalise(weights)[None]
         counts = dot(sets, marks.reshape(len(weights), -1)).reshape(-1, d, n_kinds)
-        return WithMasses(base, _mode(counts, encoding.cells))
+        return WithMasses(base, masses_at_mode(counts, encoding.cells))
 
     def log_prior(self, params: WithMasses, cells: Cells, prior: Prior) -> Array:
         """Add the weak prior of the masses."""
@@ -206,6 +207,13 @@ class Inflated(Family):
         return InflatedCosts(self, params, encoding, self.base.costs(params.base, encoding))
 
 
+def inflate(family: Family) -> Inflated:
+    """Return the form with point masses of a family that is known to have one."""
+    inflated = family.inflated()
+    assert isinstance(inflated, Inflated)
+    return inflated
+
+
 def join_masses(params: PyTree, masses: AnyArray) -> WithMasses:
     """Return the parameters of `Inflated` for masses that are probabilities, (K, d, M)."""
     xp, info = namespace(masses), np.finfo(masses.dtype)
@@ -221,7 +229,7 @@ def base_part(tree: PyTree) -> PyTree:
 def _log_shares(logits: Array, cells: Cells) -> Array:
     """Return the logarithms of the masses, or 0 if not in use, and of the rest, (K, d, M + 1)."""
     in_use = jnp.pad(cells.has_pile, ((0, 0), (0, 1)), constant_values=True)[None]
-    logits = jnp.where(in_use, jnp.pad(logits, ((0, 0), (0, 0), (0, 1))), _NO_MASS)
+    logits = jnp.where(in_use, jnp.pad(logits, ((0, 0), (0, 0), (0, 1))), NO_MASS)
     return jnp.where(in_use, jax.nn.log_softmax(logits), 0)
 
 
@@ -230,11 +238,11 @@ def _probabilities(logits: Array, cells: Cells) -> Array:
     return jnp.where(cells.has_pile[None], jnp.exp(_log_shares(logits, cells)[..., :-1]), 0)
 
 
-def _mode(counts: Array, cells: Cells) -> Array:
+def masses_at_mode(counts: Array, cells: Cells) -> Array:
     """Return the logits at the posterior mode, given `counts` of the kinds, (K, d, M + 1)."""
     # A component that is not in use has no rows, and adds no prior.
     in_use = (counts > 0).any(axis=(1, 2), keepdims=True) | ~counts.any()
-    totals = counts + _PRIOR_ROWS
+    totals = counts.clip(0) + _PRIOR_ROWS
     if cells.shares_masses:
         totals = jnp.broadcast_to(jnp.where(in_use, totals, 0).sum(axis=0), counts.shape)
     return jnp.where(cells.has_pile[None], jnp.log(totals[..., :-1] / totals[..., -1:]), 0)

@@ -44,8 +44,16 @@ class InflatedEncoder(Encoder):
         return self.base.find_cells(x, repeats, cells, resolution)
 
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
-        """Expect missing values."""
-        return self.base.with_missing(self.base.find_flags(x, cells))
+        """Add to the flags of the base encoder."""
+        return self.flags_with_piles(self.base.find_flags(x, cells))
+
+    def flags_with_piles(self, flags: DataFlags) -> DataFlags:
+        """Return the flags for rows that have these under the base encoder."""
+        return self.base.with_missing(flags)
+
+    def possible_piles(self, cells: Cells) -> AnyArray:
+        """Return those of the piles in `cells` that can have a mass."""
+        return cells.piles
 
     def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
         """Find those of the base encoder."""

@@ -1,0 +1,256 @@
+"""Compositions with structural zeros.
+
+In a component, each part with a pile at 0 is absent with its own probability, given that some part
+is present. The others follow the Dirichlet distribution of their shapes. A recorded zero is either
+absent or small, so a row's likelihood is a sum over the ways to read its zeros.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from betajax.cells import Cells, Encoding
+from betajax.data.batch import DataFlags
+from betajax.families.core.edge_integral import log_edge_integral
+from betajax.families.core.joint import JointFeatures
+from betajax.families.core.marked_rows import on_marked_rows, zero_unless
+from betajax.families.dirichlet import lattice
+from betajax.families.dirichlet.absent_moments import AbsentMoments
+from betajax.families.inflated import NO_MASS, Inflated, WithMasses, masses_at_mode
+from betajax.families.inflated.encoder import InflatedEncoder
+from betajax.families.protocols import ExactStep, GradientStep
+from betajax.runtime.arrays import dot, normalise
+from betajax.runtime.tracing import AnyArray, PyTree, namespace
+from betajax.special.gamma import digamma, lgamma, log_normaliser, log_rising
+
+_MOST_ON_GRID = 8
+"""On a coarse grid every pattern of absence is integrated, so only so many parts may be absent."""
+_UNLIKELY = 1e-5
+"""A smaller probability that is found as a remainder is lost in rounding error."""
+
+
+class AbsentFeatures(NamedTuple):
+    """A block of B rows. The other fields are (d, B)."""
+
+    base: PyTree
+    logs: Array  # Of each share. For a zero, that of its cell's width over the usual one.
+    piled: Array  # The zeros that may be absent parts.
+    small: Array  # The other zeros.
+    pooled: Array  # The missing parts that share what the others leave.
+
+
+class _Terms(NamedTuple):
+    """The coefficients. The arrays are (K, d)."""
+
+    base: PyTree
+    shapes: Array
+    absent: Array  # The log probability that a part is absent.
+    present: Array
+    edges: Array  # The log of B_c(a, A − a)/Γ(a), for the cell of a zero.
+    slopes: Array  # At most how fast that rises as the other shapes fall.
+    cells: Cells
+
+
+class AbsentEncoder(InflatedEncoder):
+    """Marks the zeros, which stay in the features of the base encoder."""
+
+    def possible_piles(self, cells: Cells) -> AnyArray:
+        """Keep only the piles at 0, since no other share is independent of the rest of its row."""
+        xp = namespace(cells)
+        widths = xp.where(cells.has_pile & (cells.piles[..., 0] == 0), cells.piles[..., 1], 0)
+        widths = widths.max(axis=-1, keepdims=True)
+        if cells.grid is not None:
+            widths = xp.where((widths > 0).cumsum(axis=-2) <= _MOST_ON_GRID, widths, 0)
+        return xp.stack([0 * widths, widths], axis=-1)
+
+    def flags_with_piles(self, flags: DataFlags) -> DataFlags:
+        """Expect zeros."""
+        return dataclasses.replace(flags, edges=True)
+
+    def search_flags(self, encoding: Encoding) -> DataFlags | None:
+        """Take the base encoder's shortcut."""
+        return self.base.search_flags(encoding)
+
+    def features(self, x: Array, encoding: Encoding) -> tuple[Any, Array]:
+        """Return the base features, and what each value may stand for."""
+        (base, offsets), logs = self.base.features(x, encoding), self.base.logs(x.T, encoding)
+        piled, pooled = logs.edges & encoding.cells.has_pile, getattr(base, "missing", None)
+        pooled = jnp.zeros_like(piled) if pooled is None else pooled
+        return AbsentFeatures(base, logs.parts[0], piled, logs.edges & ~piled, pooled), offsets
+
+    def filled(self, features: AbsentFeatures, weights: Array, encoding: Encoding) -> Array:
+        """Return linear features in which the piled zeros have their parts' usual shares."""
+        base: Any = self.base
+        logs, edges, _ = base.split(base.completed(features.base, weights, encoding), encoding)
+        piled, eps = features.piled, np.finfo(weights.dtype).eps
+        parts = jnp.where(encoding.cells.varies[:, None], base.parts(logs, edges)[0], 0)
+        usual = (dot(parts, weights) + eps) / (dot((~piled).astype(eps.dtype), weights) + eps)
+        added = jnp.where(piled, normalise(usual)[:, None], 0)
+        parts = parts * (1 - added.sum(axis=0, keepdims=True)) + added
+        return jnp.vstack([jnp.log(jnp.maximum(parts, eps**2)), jnp.where(piled, 0, edges)])
+
+    def embed(self, features: Any, weights: Array, encoding: Encoding) -> Array:
+        """Add a coordinate for each part, which sets its piled zeros apart."""
+        points = self.base.embed(self.filled(features, weights, encoding), weights, encoding)
+        return jnp.vstack([points, features.piled.astype(points.dtype)])
+
+
+class AbsentParts(Inflated):
+    """The form of `Dirichlet` with point masses. Its mass of a part is that of its absence."""
+
+    moments = AbsentMoments
+
+    @property
+    def encoder(self) -> AbsentEncoder:
+        """The base family's encoder, with the piled zeros marked."""
+        return AbsentEncoder(self.base.encoder.name, self.base.encoder, self.dependent)
+
+    def pass_cost(self, flags: DataFlags) -> float:
+        """Allow for the several readings of a row with zeros."""
+        return 3 * self.base.pass_cost(flags)
+
+    def coefficients(self, natural: WithMasses, encoding: Encoding) -> Any:
+        """Add the terms of a part that is absent, and of one that is small."""
+        cells, shapes = jax.lax.stop_gradient(encoding.cells), natural.base.parts[:, 0]
+        pairs, widths = self.base.edge_cells(natural.base.parts, cells)
+        a, b = jnp.unstack(jnp.where(pairs > 0, pairs, 1), axis=-1)
+        return _Terms(
+            self.base.coefficients(natural.base, encoding),
+            shapes,
+            jnp.where(cells.has_pile.T, natural.masses[..., 0], NO_MASS),
+            natural.masses[..., 1],
+            log_edge_integral(a, b, widths[None]) - lgamma(a),
+            a * widths[None] / (a + 1 + b * widths[None]),
+            cells,
+        )
+
+    def log_densities(self, coefficients: Any, features: Any) -> Array:
+        """Return the log-densities less the offset, (K, B). A zero has its cell's mean density."""
+        terms, base, grid = coefficients, features.base, None
+        if isinstance(base, JointFeatures):
+            base, grid = base._replace(wide_cells=None), base.wide_cells
+        total = self.base.log_densities(terms.base, base)
+        shares = ~(features.piled | features.pooled)
+        change = dot(terms.present, shares.astype(total.dtype))
+        rows = features._replace(base=None)
+        change += _log_zeros(terms, rows)
+        if getattr(base, "missing", None) is not None:
+            incomplete = features.pooled.any(axis=0)
+            change += on_marked_rows(lambda rows: _log_pooled(terms, rows), incomplete, rows, total)
+        if grid is not None:
+            on_grid = _log_on_grid(terms, features.piled, grid, total)
+            change = jnp.where(grid.marked[None], on_grid, change)
+        nothing = jnp.where(terms.cells.varies[None], terms.absent, 0).sum(axis=1, keepdims=True)
+        return total + change - jnp.log(-jnp.expm1(jnp.minimum(nothing, -_UNLIKELY)))
+
+    def step_rule_for(self, flags: DataFlags) -> ExactStep:
+        """Check the step, since the statistics are the gradient of an approximation."""
+        return GradientStep()
+
+    def start(
+        self, features: Any, responsibilities: Array, weights: Array, encoding: Encoding
+    ) -> WithMasses:
+        """Take all the piled zeros for absent parts, with one more row like the average."""
+        filled = self.encoder.filled(features, weights, encoding)
+        marks = jnp.stack([features.piled, ~features.piled], axis=-1).astype(weights.dtype)
+        sets = responsibilities + normalise(weights)[None]
+        counts = jnp.einsum("kb,dbm->kdm", sets, marks, precision="highest")
+        base = self.base.start(filled, responsibilities, weights, encoding)
+        return WithMasses(base, masses_at_mode(counts, encoding.cells))
+
+
+def _log_zeros(terms: _Terms, rows: AbsentFeatures) -> Array:
+    """Return the log of the sum over the readings of the piled zeros, (K, B).
+
+    It is relative to the base family's density, which takes them all for small shares. A reading in
+    which the small ones have shapes that add up to s weighs Γ(R + s) times a factor for each zero,
+    where R adds up the other shapes. A tangent to log Γ makes the sum a product. The readings in
+    which all or none are small are done without it, so one zero is exact.
+    """
+    piled, small = (marks.astype(terms.shapes.dtype) for marks in (rows.piled, rows.small))
+    a, rest, most = terms.shapes[..., None], dot(terms.shapes, 1 - piled), dot(terms.shapes, piled)
+    rest = jnp.where(rest > 0, rest, 1)
+
+    def add_up(by_part: Array) -> Array:
+        return jnp.where(rows.piled[None], by_part, 0).sum(axis=1)
+
+    # An absent part leaves more room for those that are small.
+    absent = terms.absent[..., None] + a * dot(terms.slopes, small)[:, None]
+    edges = terms.edges[..., None] + a * rows.logs[None]
+    present = terms.present[..., None] + edges
+    expected = add_up(a * jax.nn.sigmoid(present + a * digamma(rest + most)[:, None] - absent))
+    slope = digamma(rest + expected)
+    odds = present - absent + a * slope[:, None]
+    odds += terms.slopes[..., None] * (most - expected)[:, None]
+    # As shares of the product: the reading in which none is small, and that in which all are.
+    none = -add_up(jax.nn.softplus(odds))
+    mixed = -jnp.expm1(none) - jnp.exp(none + add_up(odds))
+    possible = (piled.sum(axis=0, keepdims=True) > 1) & (mixed > _UNLIKELY)
+
+    at_expected, at_most = log_rising(rest[None], jnp.stack([expected, most]))
+    all_absent = add_up(absent - edges) - at_most
+    some = (
+        all_absent + at_expected - slope * expected - none + jnp.log(jnp.where(possible, mixed, 1))
+    )
+    readings = [all_absent, dot(terms.present, piled), jnp.where(possible, some, -jnp.inf)]
+    return jnp.where(rows.piled.any(axis=0)[None], jax.nn.logsumexp(jnp.stack(readings), axis=0), 0)
+
+
+def _log_pooled(terms: _Terms, rows: AbsentFeatures) -> Array:
+    """Return the log of the density of the missing parts' sum, over that with all present, (K, B).
+
+    The patterns in which several of them are absent are merged into one, with their mean shape.
+    """
+    pooled = rows.pooled.astype(terms.shapes.dtype)
+    whole = jnp.maximum(dot(terms.shapes, pooled), np.finfo(pooled.dtype).tiny ** 0.5)[:, None]
+    log_all = dot(terms.present, pooled)[:, None]
+    log_ones = jnp.where(rows.pooled[None], (terms.absent - terms.present)[..., None], NO_MASS)
+    log_weights = jnp.hstack([log_all, log_all + log_ones])
+    others = 1 - np.eye(len(pooled), dtype=pooled.dtype)
+    but_one = jnp.einsum("ki,ij,ib->kjb", terms.shapes, others, pooled, precision="highest")
+    shapes = jnp.hstack([whole, jnp.where(rows.pooled[None], but_one, whole)])
+
+    weights, none = jnp.exp(log_weights), jnp.exp(dot(terms.absent, pooled))[:, None]
+    left = 1 - none - weights.sum(axis=1, keepdims=True)
+    moment = dot(terms.shapes * jnp.exp(terms.present), pooled)[:, None]
+    moment -= (weights * shapes).sum(axis=1, keepdims=True)
+    possible = left > 10 * _UNLIKELY
+    left = jnp.where(possible, left, 1)
+    log_weights = jnp.hstack([log_weights, jnp.where(possible, jnp.log(left), -jnp.inf)])
+    shapes = jnp.hstack([shapes, jnp.where(possible & (moment > 0), moment / left, whole)])
+
+    recorded = dot(terms.shapes, (~(rows.piled | rows.pooled)).astype(pooled.dtype))[:, None]
+    log_share = jnp.where(rows.pooled, rows.logs, 0).min(axis=0)[None, None]
+    log_densities = shapes * log_share + log_rising(shapes, recorded)
+    return jax.nn.logsumexp(log_weights + log_densities - log_densities[:, :1], axis=1)
+
+
+def _log_on_grid(terms: _Terms, piled: Array, grid: lattice.GridRows, like: Array) -> Array:
+    """Return what stands in for the normaliser in rows on a coarse grid, (K, B)."""
+    has_pile, log_steps = terms.cells.has_pile[:, 0], jnp.log(terms.cells.grid[0])
+    bits = jnp.where(has_pile, 1 << (has_pile.cumsum(dtype=jnp.int32) - 1).clip(0), 0)
+
+    def read(pattern: Array) -> Array:
+        absent = (pattern & bits) > 0
+        fits = (
+            grid.marked
+            & (piled | ~absent[:, None]).all(axis=0)
+            & (pattern <= bits.sum(dtype=bits.dtype))
+        )
+
+        def integrate() -> Array:
+            shapes = jnp.where(absent[None], 0, terms.shapes)
+            prior = jnp.where(absent[None], terms.absent + log_steps, terms.present).sum(axis=1)
+            return prior[:, None] + lattice.log_cell_densities(
+                shapes, grid._replace(marked=fits), like
+            )
+
+        return jnp.where(fits[None], zero_unless(fits.any(), integrate, like), NO_MASS)
+
+    patterns = np.arange(2 ** min(len(has_pile), _MOST_ON_GRID), dtype=np.int32)
+    readings = jax.nn.logsumexp(jax.lax.map(read, patterns), axis=0)
+    return log_normaliser(terms.shapes)[:, None] + readings

@@ -1,0 +1,148 @@
+"""Structural zeros in compositions, against sums over their patterns and against simulation."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special, stats
+from sklearn.metrics import adjusted_rand_score
+
+import betajax as bj
+from betajax.cells import plain_cells
+from tests.helpers import KEY
+
+WIDTH = 0.005
+SHAPES = np.array([[6, 0.5, 2, 0.9], [1.5, 8, 0.3, 4]])
+ABSENCE = np.array([[0.3, 0.1, 0.5, 0.2], [0.05, 0.4, 0.2, 0.6]])
+
+
+def with_absence(weights, shapes, absence, **recording):
+    edges = np.full((shapes.shape[1], 2), WIDTH)
+    piles = np.c_[0 * edges[:, 0], WIDTH * absence.any(axis=0)][:, None]
+    cells = plain_cells(shapes.shape[1:], float)._replace(piles=piles, width=edges, reach=edges)
+    cells = cells._replace(**recording)
+    return bj.Mixture(bj.Dirichlet(), weights, shapes, cells, masses=absence[..., None])
+
+
+def simulate(rng, shapes, absence, n):
+    labels = rng.integers(len(shapes), size=n)
+    gammas = rng.gamma(shapes[labels]) * (rng.random((n, shapes.shape[1])) >= absence[labels])
+    some = gammas.any(axis=1)
+    return gammas[some] / gammas[some].sum(axis=1, keepdims=True), labels[some]
+
+
+def patterns(absence):
+    """Yield the parts that are present, and the probability of that."""
+    for present in map(np.array, itertools.product([True, False], repeat=len(absence))):
+        if present.any():
+            yield present, np.where(present, 1 - absence, absence).prod() / (1 - absence.prod())
+
+
+def density(row, shapes, absence):
+    zero, missing, shares = row == 0, np.isnan(row), row > 0
+    total = 0
+    for present, probability in patterns(absence):
+        if (shares & ~present).any() or (missing.any() and not (missing & present).any()):
+            continue
+        x, a = row[shares], shapes[shares]
+        if missing.any():
+            x, a = np.r_[x, 1 - x.sum()], np.r_[a, shapes[missing & present].sum()]
+        # Given the sum of the other Gamma variables, the small ones are independent.
+        sums = stats.gamma.ppf((np.arange(4000) + 0.5) / 4000, a.sum())[:, None]
+        small = special.gammainc(shapes[zero & present], sums * WIDTH / (1 - WIDTH)).prod(axis=1)
+        total += probability * small.mean() * (stats.dirichlet.pdf(x, a) if len(a) > 1 else 1)
+    return total / WIDTH ** zero.sum()
+
+
+@pytest.mark.slow
+def test_a_row_sums_over_the_parts_that_may_be_absent():
+    nan = np.nan
+    exact = [[0.4, 0.2, 0.3, 0.1], [0.5, 0, 0.3, 0.2], [0.2, 0.7, 0, 0.1], [nan, 0.3, nan, 0.5]]
+    close = [[0.6, 0, 0, 0.4], [0, 0.8, 0, 0.2], [1, 0, 0, 0], [0, 1, 0, 0], [nan, 0, nan, 0.5]]
+    x = np.array(exact + close)
+    for absence in ABSENCE, ABSENCE * [1, 1, 0, 1]:
+        mixture = with_absence([0.4, 0.6], SHAPES, absence)
+        each = [[density(row, *both) for both in zip(SHAPES, absence, strict=True)] for row in x]
+        expected, found = np.log(each @ mixture.weights), bj.log_prob(mixture, x)
+        assert_allclose(found[: len(exact)], expected[: len(exact)], atol=2e-4)
+        assert_allclose(found[:-1], expected[:-1], atol=0.02)
+        assert_allclose(found, expected, atol=0.05)
+    assert_allclose(jax.jit(bj.log_prob)(mixture, x.astype(np.float32)), found, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_moments_tails_quantiles_and_draws_include_the_absent_parts():
+    mixture = with_absence([0.4, 0.6], SHAPES, ABSENCE)
+    x = np.array([-0.1, 0, 0.02, 0.3, 0.8, 0.999, 1])[:, None]
+    mean, products, below = 0, 0, 0
+    for weight, shapes, absence in zip(mixture.weights, SHAPES, ABSENCE, strict=True):
+        for present, probability in patterns(absence):
+            a, share = shapes * present, weight * probability
+            mean += share * a / a.sum()
+            products += share * (np.outer(a, a) + np.diag(a)) / (a.sum() * (a.sum() + 1))
+            smooth = stats.beta.cdf(x, a, a.sum() - a) if present.sum() > 1 else x >= 1
+            below += share * np.where(present, smooth, x >= 0)
+    assert_allclose(bj.mean(mixture), mean, rtol=1e-8)
+    assert_allclose(bj.covariance(mixture), products - np.outer(mean, mean), atol=1e-8)
+    assert_allclose(bj.cdf(mixture, x), below, atol=1e-10)
+    assert_allclose(bj.ppf(mixture, below[3:5]), np.tile(x[3:5], 4), rtol=1e-6)
+
+    draws = np.asarray(bj.sample(KEY, mixture, 200_000)[0])
+    assert_allclose(draws.sum(axis=1), 1)
+    assert_allclose((draws[:, None] <= x).mean(axis=0), below, atol=0.004)
+    assert_allclose(np.cov(draws.T), bj.covariance(mixture), atol=0.001)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_the_margins_of_many_parts_are_close_to_simulation():
+    rng = np.random.default_rng(0)
+    shapes, absence = 10 ** rng.uniform(-0.5, 1.7, (1, 20)), rng.uniform(0, 0.8, (1, 20))
+    draws = simulate(rng, shapes, absence, 400_000)[0]
+    x = np.quantile(draws, np.linspace(0.02, 0.98, 13), axis=0)
+    found = bj.cdf(with_absence([1.0], shapes, absence), x)
+    assert_allclose(found, [(draws <= row).mean(axis=0) for row in x], atol=0.004)
+
+
+def test_only_zeros_are_piles_and_they_are_saved(tmp_path):
+    x = simulate(np.random.default_rng(0), SHAPES[:1, :2] + 3, np.full((1, 2), 0.2), 2000)[0]
+    cells = bj.find_cells(x, family=bj.Dirichlet())
+    assert cells.has_pile.tolist() == [[True], [True]]
+    assert not cells.piles[..., 0].any()
+    mixture = with_absence([0.4, 0.6], SHAPES, ABSENCE)
+    bj.save(tmp_path / "absent.json", mixture)
+    jax.tree.map(assert_array_equal, bj.load(tmp_path / "absent.json"), mixture)
+    with pytest.raises(ValueError, match="cannot have masses on these piles"):
+        with_absence([0.4, 0.6], SHAPES, ABSENCE, piles=mixture.cells.piles + 0.5)
+
+
+def test_a_prior_with_absent_parts_is_updated_pattern_by_pattern():
+    prior, counts = with_absence([1.0], SHAPES[:1], ABSENCE[:1]), np.array([3, 0, 1, 0])
+    evidence, mean = 0, 0
+    for present, probability in patterns(ABSENCE[0]):
+        if not counts[~present].any():
+            share = probability * stats.dirichlet_multinomial.pmf(
+                counts[present], SHAPES[0, present], counts.sum()
+            )
+            shapes = (SHAPES[0] + counts) * present
+            evidence, mean = evidence + share, mean + share * shapes / shapes.sum()
+    posterior = bj.conjugate.update_mixture(prior, counts)
+    means = posterior.params / posterior.params.sum(axis=1, keepdims=True)
+    assert_allclose(posterior.weights @ means, mean / evidence, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_structural_zeros_neither_drag_the_shapes_nor_use_up_components():
+    shapes = np.array([[12, 3, 6, 0.6], [2, 14, 6, 0.6]])
+    absence = np.array([[0, 0.3, 0.2, 0], [0, 0.1, 0.4, 0]])
+    x, labels = simulate(np.random.default_rng(0), shapes, absence, 4000)
+    model = bj.DirichletMixture("auto", max_components=3, random_state=0).fit(x.round(2))
+    assert model.n_components_ == 2
+    assert adjusted_rand_score(labels, model.predict(x.round(2))) > 0.85
+    assert list(model.point_masses_) == [(1, 0), (2, 0)]
+    assert_allclose(list(model.point_masses_.values()), absence[::-1, 1:3].T, atol=0.03)
+    assert_allclose(model.mixture_.params, shapes[::-1], rtol=0.1)
+    assert_allclose(model.weights_ @ model.means_, x.mean(axis=0), atol=0.005)
