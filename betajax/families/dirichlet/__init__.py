@@ -19,6 +19,7 @@ from betajax.families.core.joint import JointEncoder, JointFamily, JointFeatures
 from betajax.families.core.layouts import Layout, against_the_rest
 from betajax.families.core.shapes import MIN_SHAPE
 from betajax.families.dirichlet import lattice
+from betajax.families.dirichlet.absent import AbsentParts
 from betajax.runtime.arrays import totals
 from betajax.runtime.tracing import AnyArray, PyTree, may_hold, namespace, only_if
 from betajax.special.gamma import lgamma, log_normaliser
@@ -248,6 +249,10 @@ class Dirichlet(JointFamily):
             return total
         normalisers = jnp.where(grid.marked[None], log_normaliser(shapes)[:, None], 0)
         return total + normalisers + lattice.log_cell_densities(shapes, grid, like)
+
+    def inflated(self) -> AbsentParts:
+        """Return the form in which parts may be absent."""
+        return AbsentParts(self, dependent=False)
 
     def log_pooling(self, absent: Array, present: Array) -> Array:
         """Return the normaliser of the one part that the missing ones make together."""
