@@ -1,6 +1,7 @@
 """Inference under a prior that is a mixture of Dirichlet or Beta distributions."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -20,10 +21,11 @@ from betajax.mixture.prediction import mixture_in
 from betajax.mixture.scorer import log_weights
 from betajax.runtime.arrays import normalise
 from betajax.runtime.compiled import program
-from betajax.runtime.tracing import AnyArray, certainly
+from betajax.runtime.tracing import AnyArray, certainly, may_hold
 from betajax.special.arguments import Numbers, common_dtype
 from betajax.special.elementwise import same_rank
 
+_MOST_ABSENT = 12
 _SPIKE = 1e9
 """The concentration of a component that stands for a point mass."""
 
@@ -55,6 +57,7 @@ def update_mixture(
     Mixture
         With the components in the same order, and the leading axes of the prior and the counts.
         Each place in the prior's `masses` becomes one more, very narrow, component at the end.
+        For `Dirichlet`, each component becomes one for each pattern of absent parts.
     """
     mixture = _as_prior(mixture)
     return _update_mixture(mixture, _counts_for(mixture, counts, successes, trials))
@@ -150,7 +153,29 @@ def _as_prior(model: Model) -> Mixture:
             "A conjugate prior describes probabilities, so its bounds must be (0, 1) or (0, 100); "
             f"got {np.asarray(bounds).tolist()}."
         )
-    return mixture if mixture.masses is None else _masses_as_components(mixture)
+    if mixture.masses is None:
+        return mixture
+    if mixture.n_columns == 1:
+        return _masses_as_components(mixture)
+    piled = [j for j in range(mixture.n_columns) if may_hold(mixture.cells.has_pile[..., j, :])]
+    if len(piled) > _MOST_ABSENT:
+        raise ValueError(
+            f"A conjugate prior can have point masses in at most {_MOST_ABSENT} parts; got "
+            f"{len(piled)}. Fit it with point_masses=False."
+        )
+    absent = np.zeros((2 ** len(piled), mixture.n_columns), bool)
+    absent[:, piled] = list(itertools.product([False, True], repeat=len(piled)))
+    return _patterns_as_components(mixture, absent[~absent.all(axis=1)])
+
+
+@program
+def _patterns_as_components(mixture: Mixture, absent: Array) -> Mixture:
+    """Return compositions with a component for each of their own and each row of `absent`."""
+    masses, batch = mixture.masses[..., None, :, 0], mixture.weights.shape[:-1]
+    absent = jax.lax.broadcast_to_rank(absent, masses.ndim)
+    shares = normalise(jnp.where(absent, masses, 1 - masses).prod(axis=-1))
+    weights = (mixture.weights[..., None] * shares).reshape(*batch, -1)
+    return _rebuild(mixture, weights, jnp.where(absent, MIN_SHAPE, mixture.params[..., None, :]))
 
 
 @program
