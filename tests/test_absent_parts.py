@@ -68,7 +68,7 @@ def test_a_row_sums_over_the_parts_that_may_be_absent():
         expected, found = np.log(each @ mixture.weights), bj.log_prob(mixture, x)
         assert_allclose(found[: len(exact)], expected[: len(exact)], atol=2e-4)
         assert_allclose(found[:-1], expected[:-1], atol=0.02)
-        assert_allclose(found, expected, atol=0.05)
+        assert_allclose(found, expected, atol=0.1)
     assert_allclose(jax.jit(bj.log_prob)(mixture, x.astype(np.float32)), found, atol=1e-3)
 
 

@@ -52,6 +52,7 @@ class _Terms(NamedTuple):
     present: Array
     edges: Array  # The log of B_c(a, A − a)/Γ(a), for the cell of a zero.
     slopes: Array  # At most how fast that rises as the other shapes fall.
+    rises: Array  # The log of Γ(A)/Γ(A − a).
     cells: Cells
 
 
@@ -125,6 +126,7 @@ class AbsentParts(Inflated):
             natural.masses[..., 1],
             log_edge_integral(a, b, widths[None]) - lgamma(a),
             a * widths[None] / (a + 1 + b * widths[None]),
+            log_rising(b, a),
             cells,
         )
 
@@ -137,7 +139,7 @@ class AbsentParts(Inflated):
         shares = ~(features.piled | features.pooled)
         change = dot(terms.present, shares.astype(total.dtype))
         rows = features._replace(base=None)
-        change += _log_zeros(terms, rows)
+        change += _log_zeros(terms, rows, total)
         if getattr(base, "missing", None) is not None:
             incomplete = features.pooled.any(axis=0)
             change += on_marked_rows(lambda rows: _log_pooled(terms, rows), incomplete, rows, total)
@@ -163,41 +165,48 @@ class AbsentParts(Inflated):
         return WithMasses(base, masses_at_mode(counts, encoding.cells))
 
 
-def _log_zeros(terms: _Terms, rows: AbsentFeatures) -> Array:
+def _log_zeros(terms: _Terms, rows: AbsentFeatures, like: Array) -> Array:
     """Return the log of the sum over the readings of the piled zeros, (K, B).
 
     It is relative to the base family's density, which takes them all for small shares. A reading in
     which the small ones have shapes that add up to s weighs Γ(R + s) times a factor for each zero,
-    where R adds up the other shapes. A tangent to log Γ makes the sum a product. The readings in
-    which all or none are small are done without it, so one zero is exact.
+    where R adds up the other shapes.
+    """
+    piled, small = (marks.astype(like.dtype) for marks in (rows.piled, rows.small))
+    n_zeros = piled.sum(axis=0)
+    # An absent part leaves more room for those that are small.
+    all_absent = dot(terms.shapes, piled) * dot(terms.slopes, small)
+    all_absent += dot(terms.absent - terms.edges, piled) - dot(terms.shapes, piled * rows.logs)
+    several = on_marked_rows(lambda rows: _log_several(terms, rows), n_zeros > 1, rows, like)
+    all_absent += jnp.where(n_zeros[None] > 1, several, -dot(terms.rises, piled))
+    return jnp.where(n_zeros[None] > 0, jnp.logaddexp(all_absent, dot(terms.present, piled)), 0)
+
+
+def _log_several(terms: _Terms, rows: AbsentFeatures) -> Array:
+    """Return log Γ(R)/Γ(A), plus the log gain from the readings in which only some are absent.
+
+    A tangent to log Γ, at the expected s, turns the sum over those into a product.
     """
     piled, small = (marks.astype(terms.shapes.dtype) for marks in (rows.piled, rows.small))
     a, rest, most = terms.shapes[..., None], dot(terms.shapes, 1 - piled), dot(terms.shapes, piled)
-    rest = jnp.where(rest > 0, rest, 1)
 
     def add_up(by_part: Array) -> Array:
-        return jnp.where(rows.piled[None], by_part, 0).sum(axis=1)
+        return (by_part * piled[None]).sum(axis=1)
 
-    # An absent part leaves more room for those that are small.
-    absent = terms.absent[..., None] + a * dot(terms.slopes, small)[:, None]
-    edges = terms.edges[..., None] + a * rows.logs[None]
-    present = terms.present[..., None] + edges
-    expected = add_up(a * jax.nn.sigmoid(present + a * digamma(rest + most)[:, None] - absent))
+    # The log odds that a part is small rather than absent.
+    odds = (terms.present + terms.edges - terms.absent)[..., None]
+    odds += a * (rows.logs[None] - dot(terms.slopes, small)[:, None])
+    expected = add_up(a * jax.nn.sigmoid(odds + a * digamma(rest + most)[:, None]))
     slope = digamma(rest + expected)
-    odds = present - absent + a * slope[:, None]
-    odds += terms.slopes[..., None] * (most - expected)[:, None]
-    # As shares of the product: the reading in which none is small, and that in which all are.
-    none = -add_up(jax.nn.softplus(odds))
-    mixed = -jnp.expm1(none) - jnp.exp(none + add_up(odds))
-    possible = (piled.sum(axis=0, keepdims=True) > 1) & (mixed > _UNLIKELY)
-
+    odds += a * slope[:, None] + terms.slopes[..., None] * (most - expected)[:, None]
+    # The product also holds the two readings that are known exactly: none small, and all.
+    spill = add_up(jnp.log(1 + jnp.exp(-abs(odds))))
+    none, every = -add_up(odds.clip(0)) - spill, add_up(odds.clip(max=0)) - spill
+    mixed = -jnp.expm1(none) - jnp.exp(every)
+    possible = mixed > _UNLIKELY
     at_expected, at_most = log_rising(rest[None], jnp.stack([expected, most]))
-    all_absent = add_up(absent - edges) - at_most
-    some = (
-        all_absent + at_expected - slope * expected - none + jnp.log(jnp.where(possible, mixed, 1))
-    )
-    readings = [all_absent, dot(terms.present, piled), jnp.where(possible, some, -jnp.inf)]
-    return jnp.where(rows.piled.any(axis=0)[None], jax.nn.logsumexp(jnp.stack(readings), axis=0), 0)
+    gain = at_expected - slope * expected - none + jnp.log(jnp.where(possible, mixed, 1))
+    return jnp.where(possible, jax.nn.softplus(gain), 0) - at_most
 
 
 def _log_pooled(terms: _Terms, rows: AbsentFeatures) -> Array:
