@@ -112,7 +112,7 @@ class AbsentParts(Inflated):
 
     def pass_cost(self, flags: DataFlags) -> float:
         """Allow for the several readings of a row with zeros."""
-        return 3 * self.base.pass_cost(flags)
+        return 4 * self.base.pass_cost(flags)
 
     def coefficients(self, natural: WithMasses, encoding: Encoding) -> Any:
         """Add the terms of a part that is absent, and of one that is small."""
@@ -144,7 +144,7 @@ class AbsentParts(Inflated):
             incomplete = features.pooled.any(axis=0)
             change += on_marked_rows(lambda rows: _log_pooled(terms, rows), incomplete, rows, total)
         if grid is not None:
-            on_grid = _log_on_grid(terms, features.piled, grid, total)
+            on_grid = _log_on_grid(terms, shares, grid, total)
             change = jnp.where(grid.marked[None], on_grid, change)
         nothing = jnp.where(terms.cells.varies[None], terms.absent, 0).sum(axis=1, keepdims=True)
         return total + change - jnp.log(-jnp.expm1(jnp.minimum(nothing, -_UNLIKELY)))
@@ -238,7 +238,7 @@ def _log_pooled(terms: _Terms, rows: AbsentFeatures) -> Array:
     return jax.nn.logsumexp(log_weights + log_densities - log_densities[:, :1], axis=1)
 
 
-def _log_on_grid(terms: _Terms, piled: Array, grid: lattice.GridRows, like: Array) -> Array:
+def _log_on_grid(terms: _Terms, shares: Array, grid: lattice.GridRows, like: Array) -> Array:
     """Return what stands in for the normaliser in rows on a coarse grid, (K, B)."""
     has_pile, log_steps = terms.cells.has_pile[:, 0], jnp.log(terms.cells.grid[0])
     bits = jnp.where(has_pile, 1 << (has_pile.cumsum(dtype=jnp.int32) - 1).clip(0), 0)
@@ -247,7 +247,7 @@ def _log_on_grid(terms: _Terms, piled: Array, grid: lattice.GridRows, like: Arra
         absent = (pattern & bits) > 0
         fits = (
             grid.marked
-            & (piled | ~absent[:, None]).all(axis=0)
+            & ~(shares & absent[:, None]).any(axis=0)
             & (pattern <= bits.sum(dtype=bits.dtype))
         )
 
