@@ -67,7 +67,8 @@ def find_piles(
         n = levels.totals[-1]
         for i, *test in _suspects(levels):
             suspects.append((j, levels.values[i], levels.widths[i]))
-            windows += [_window(levels, i, rows) for rows in (math.sqrt(n) / 2, None)]
+            rows = math.sqrt(n) / 2
+            windows += [_window(levels, i, *how) for how in [(rows,), (rows, _BINS), (None,)]]
             tests.append(test)
     if not suspects:
         return None
@@ -75,12 +76,14 @@ def find_piles(
     batches = (
         _test(*np.stack(some, axis=1)) for some in itertools.batched(windows, 512, strict=False)
     )
-    gains, misfits = np.hstack(list(batches))
+    (near, nearer, whole), misfits = np.hstack(list(batches)).reshape(2, -1, 3).mT
+    # A density that does not fit the bins next to an edge says nothing about the edge itself.
+    near = np.where(misfits[0] < _GOOD_FIT, near, np.maximum(near, nearer))
     # The whole column is the more powerful test, but only if one Beta describes it.
-    near, one_beta = gains[::2], misfits[1::2] < _GOOD_FIT
+    one_beta = misfits[2] < _GOOD_FIT
     coarse = cells.step[[j for j, _, _ in suspects]] > COARSE_STEP
     unclear = doubtful * np.maximum(near, np.where(one_beta, 0, rises))
-    gains = np.maximum(np.where(coarse, unclear, near), np.where(one_beta, gains[1::2], 0)) - prices
+    gains = np.maximum(np.where(coarse, unclear, near), np.where(one_beta, whole, 0)) - prices
     piles = np.zeros((x.shape[1], MAX_PILES, 2), x.dtype)
     sizes = np.zeros(x.shape[1], int)
     for place in np.argsort(-gains)[: (gains > 0).sum()]:
@@ -207,7 +210,9 @@ def _suspects(levels: _Levels) -> list[tuple[int, float, float]]:
     return list(zip(places[likely], prices[likely], gains[likely], strict=True))
 
 
-def _window(levels: _Levels, place: int, rows: float | None) -> np.ndarray:
+def _window(
+    levels: _Levels, place: int, rows: float | None, edge_bins: int = 2 * _BINS
+) -> np.ndarray:
     """Return bins of at least so many `rows` around a level, or bins that cover its column.
 
     The result holds their lower ends, upper ends and counts, (3, W). The level's own bin is first.
@@ -215,7 +220,7 @@ def _window(levels: _Levels, place: int, rows: float | None) -> np.ndarray:
     values, counts, widths, borders, totals = levels
     low = min(max(values[place] - widths[place] / 2, 0), 1 - widths[place])
     bins = [(low, 1 if values[place] == 1 else low + widths[place], counts[place])]
-    n_bins = _BINS if 0 < values[place] < 1 else 2 * _BINS
+    n_bins = _BINS if 0 < values[place] < 1 else edge_bins
     for sign, start, end in [(-1, place, bins[0][0]), (1, place + 1, bins[0][1])]:
         last = 0 if sign < 0 else len(values)
         for left in range(n_bins, 0, -1):
