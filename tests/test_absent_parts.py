@@ -5,11 +5,13 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 from sklearn.metrics import adjusted_rand_score
 
 import betajax as bj
+from betajax import plot
 from betajax.cells import plain_cells
 from tests.helpers import KEY
 
@@ -106,6 +108,28 @@ def test_the_margins_of_many_parts_are_close_to_simulation():
     assert_allclose(found, [(draws <= row).mean(axis=0) for row in x], atol=0.004)
 
 
+@pytest.mark.slow
+def test_a_histogram_draws_the_margin_and_cuts_it_where_the_components_cross():
+    mixture = with_absence([0.4, 0.6], SHAPES, ABSENCE)
+    ax = plot.histogram(mixture, ax=Figure().subplots())
+    lines = {line.get_label(): line.get_xydata().T for line in ax.lines}
+
+    def margin(x, k):
+        return mixture.weights[k] * sum(
+            probability * stats.beta.pdf(x, SHAPES[k, 0], SHAPES[k, 1:] @ present[1:])
+            for present, probability in patterns(ABSENCE[k])
+            if present[0] and present[1:].any()
+        )
+
+    x, curve = lines["component 1"]
+    assert_allclose(curve, margin(x, 1), rtol=1e-6)
+    cut = lines["threshold"][0, 0]
+    assert margin(cut, 0) == pytest.approx(margin(cut, 1))
+    absent = (ABSENCE[:, 0] - ABSENCE.prod(axis=1)) / (1 - ABSENCE.prod(axis=1))
+    assert ax.texts[0].get_text() == f"{100 * mixture.weights @ absent:.2g}%"
+    assert [text.xy[0] for text in ax.texts] == [0, 1]
+
+
 def test_only_zeros_are_piles_and_they_are_saved(tmp_path):
     x = simulate(np.random.default_rng(0), SHAPES[:1, :2] + 3, np.full((1, 2), 0.2), 2000)[0]
     cells = bj.find_cells(x, family=bj.Dirichlet())
@@ -146,3 +170,18 @@ def test_structural_zeros_neither_drag_the_shapes_nor_use_up_components():
     assert_allclose(list(model.point_masses_.values()), absence[::-1, 1:3].T, atol=0.03)
     assert_allclose(model.mixture_.params, shapes[::-1], rtol=0.1)
     assert_allclose(model.weights_ @ model.means_, x.mean(axis=0), atol=0.005)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_the_cells_of_a_coarse_grid_have_the_probabilities_of_simulation():
+    draws = simulate(np.random.default_rng(0), SHAPES, ABSENCE, 2_000_000)[0]
+    rows, counts = np.unique(
+        (5 * draws).round().astype(int) @ 6 ** np.arange(4), return_counts=True
+    )
+    rows = (rows[:, None] // 6 ** np.arange(4) % 6 / 5)[common := counts > 20_000]
+    mixture = with_absence(
+        [0.5, 0.5], SHAPES, ABSENCE, step=np.full(4, 0.2), grid=np.array([5.0, 0])
+    )
+    found = [bj.log_likelihood(mixture, row[None]) for row in rows]
+    assert_allclose(np.exp(found) / 5**3, counts[common] / len(draws), rtol=0.05)

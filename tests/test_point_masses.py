@@ -12,6 +12,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import betajax as bj
 from betajax.cells import plain_cells
+from betajax.fitting import solve
 from tests.helpers import KEY
 
 SHAPES = np.array([[[2.0, 5], [0.7, 3]], [[9, 2], [4, 4]]])
@@ -43,6 +44,19 @@ def heaped():
     )
 
 
+@pytest.fixture
+def models_fitted(monkeypatch):
+    """Whether each model that was fitted had masses."""
+    seen, original = [], solve.reach_maximum
+
+    def reach_maximum(key, inputs, *rest):
+        seen.append(inputs.encoding.cells.piles is not None)
+        return original(key, inputs, *rest)
+
+    monkeypatch.setattr(solve, "reach_maximum", reach_maximum)
+    return seen
+
+
 @given(st.integers(0, 2**31), st.sampled_from([4, 10, 100, 255]), st.sampled_from([200, 20_000]))
 def test_a_beta_that_is_merely_rounded_has_no_pile(seed, n_steps, n):
     rng = np.random.default_rng(seed)
@@ -62,6 +76,27 @@ def test_a_pile_is_found_on_any_fine_scale(seed, value, decimals):
 def test_copies_of_rows_make_no_pile(seed, most, n):
     rng = np.random.default_rng(seed)
     assert piles_in(rng.beta(2, 3, (n, 2)), sample_weight=rng.integers(most + 1, size=n)) == []
+
+
+@given(st.integers(0, 2**31), st.sampled_from([1, 1.5, 3]), st.sampled_from([0, 0.5]))
+def test_heavy_tailed_weights_make_no_pile_and_hide_none(seed, index, value):
+    rng = np.random.default_rng(seed)
+    x, weights = rng.beta(2, 3, 1000), np.floor(1 + rng.pareto(index, 1000))
+    assert piles_in(x, sample_weight=weights) == []
+    x[:100] = value
+    assert piles_in(x, sample_weight=weights) == [value]
+
+
+def test_a_table_of_frequencies_keeps_its_heaps():
+    x = np.r_[np.arange(1, 20) / 20, np.random.default_rng(0).beta(2, 2, 1000)]
+    assert_allclose(piles_in(x, sample_weight=np.r_[[40] * 19, [1] * 1000]), x[:19])
+
+
+def test_the_oxides_that_glass_may_lack_are_piles(data_dir):
+    oxides = np.loadtxt(data_dir / "general" / "glass.data", delimiter=",")[:, 2:10]
+    for family in bj.Beta(), bj.Dirichlet():
+        cells = bj.find_cells(oxides, family=family, bounds=(0, 100))
+        assert_array_equal(cells.has_pile.any(axis=1), (oxides == 0).any(axis=0))
 
 
 def test_a_heavy_relative_weight_makes_no_pile():
@@ -200,6 +235,44 @@ def test_the_peaks_of_clusters_on_a_coarse_scale_get_no_masses():
     assert bj.BetaMixture(2, random_state=0).fit(x).point_masses_ == {}
     x[rng.random(2000) < 0.2, 1] = 0
     assert list(bj.BetaMixture(2, random_state=0).fit(x).point_masses_) == [(1, 0)]
+
+
+@pytest.mark.slow
+def test_a_sweep_fits_only_the_models_that_may_win(models_fitted, heaped):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=(2000, 1))
+    x = rng.beta(np.where(labels, 20, 5), np.where(labels, 5, 20), (2000, 4)).round(1)
+    assert bj.select(KEY, x, [1, 2]).n_components == 2
+    assert models_fitted == [False, False]
+    models_fitted.clear()
+    bj.fit(KEY, np.where(rng.random(3000) < 0.2, 0.5, heaped), 1)
+    assert models_fitted == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_mass_wins_over_a_second_component_that_imitates_it():
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        x = (6 * rng.beta(3, 3, 1000)).round() / 6 * (rng.random(1000) > 0.08)
+        chosen = bj.select(KEY, x, [1, 2, 3])
+        assert chosen.n_components == 1
+        assert chosen.best.mixture.masses.sum() == pytest.approx(0.08, abs=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_the_copula_keeps_its_shapes_and_correlation_beside_piles():
+    rng = np.random.default_rng(0)
+    scores = rng.multivariate_normal([0, 0], [[1, 0.7], [0.7, 1]], 4000)
+    x = stats.beta.ppf(stats.norm.cdf(scores), *SHAPES[1].T)
+    x = np.where(rng.random(x.shape) < [0.1, 0.25], [0, 0.5], x)
+    mixture = bj.fit(KEY, x, 1, family=bj.CopulaBeta()).mixture
+    shapes, correlations = mixture.params
+    assert mixture.cells.piles[mixture.cells.has_pile, 0].tolist() == [0, 0.5]
+    assert_allclose(mixture.masses.sum(axis=-1), [[0.1, 0.25]], atol=0.02)
+    assert_allclose(shapes, SHAPES[1:], rtol=0.07)
+    assert correlations[0, 0, 1] == pytest.approx(0.7, abs=0.025)
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ _MARGIN = 2.0
 """The nats by which a pile must beat what BIC charges for it."""
 _GOOD_FIT = 8.0
 """A Beta density that falls short of the bins by fewer nats describes the whole column."""
-_SURE_EXCESS, _SURE_GAIN = 4.0, 50.0
+_SURE_EXCESS, _SURE_GAIN = 10.0, 50.0
 """With this multiple of the rows, and a gain of so many nats, a pile on a fine scale is certain."""
 _BINS = 4
 """The bins on each side of an inner value. An edge has twice as many on its one side."""
