@@ -175,9 +175,10 @@ def _without_copies(values: np.ndarray, counts: np.ndarray, rows: np.ndarray) ->
 
     There a weight shows a tie only if it lies at a bound, or far beyond the tail of the others.
     """
-    gaps, weights = np.diff(values), counts / rows
-    # A sixth of the gaps between random points are so small, and none of those on a coarser grid.
-    if len(gaps) < _FEWEST_ROWS or np.mean(gaps < np.median(gaps) / 4) < 0.05:
+    gaps, weights = np.sort(np.diff(values)), counts / rows
+    # On a grid, however sparsely it is filled, many gaps are the same.
+    many = max(len(gaps) // 20, 3)
+    if len(values) <= MAX_PILES or (gaps[many:] < 1.002 * gaps[:-many]).any():
         return counts
     usual, heavy = np.median(weights), weights >= _FEWEST_ROWS
     if usual <= 1 and 4 * (weights > 1).sum() <= 5 * heavy.sum():
