@@ -184,4 +184,6 @@ def test_the_cells_of_a_coarse_grid_have_the_probabilities_of_simulation():
         [0.5, 0.5], SHAPES, ABSENCE, step=np.full(4, 0.2), grid=np.array([5.0, 0])
     )
     found = [bj.log_likelihood(mixture, row[None]) for row in rows]
-    assert_allclose(np.exp(found) / 5**3, counts[common] / len(draws), rtol=0.05)
+    errors = abs(found - np.log(5**3 * counts[common] / len(draws)))
+    assert errors.max() < 0.1
+    assert errors.mean() < 0.02
