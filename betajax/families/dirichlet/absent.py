@@ -34,13 +34,14 @@ _UNLIKELY = 1e-5
 
 
 class AbsentFeatures(NamedTuple):
-    """A block of B rows. The other fields are (d, B)."""
+    """A block of B rows. The marks and the logarithms are (d, B)."""
 
     base: PyTree
     logs: Array  # Of each share. For a zero, that of its cell's width over the usual one.
     piled: Array  # The zeros that may be absent parts.
     small: Array  # The other zeros.
     pooled: Array  # The missing parts that share what the others leave.
+    by_rounding: Array  # (B,): the log-density of that remainder as an error of rounding.
 
 
 class _Terms(NamedTuple):
@@ -79,9 +80,15 @@ class AbsentEncoder(InflatedEncoder):
     def features(self, x: Array, encoding: Encoding) -> tuple[Any, Array]:
         """Return the base features, and what each value may stand for."""
         (base, offsets), logs = self.base.features(x, encoding), self.base.logs(x.T, encoding)
-        piled, pooled = logs.edges & encoding.cells.has_pile, getattr(base, "missing", None)
-        pooled = jnp.zeros_like(piled) if pooled is None else pooled
-        return AbsentFeatures(base, logs.parts[0], piled, logs.edges & ~piled, pooled), offsets
+        cells, missing = encoding.cells, jnp.isnan(x.T) & encoding.flags.missing
+        piled, pooled = logs.edges & cells.has_pile, missing & cells.varies[:, None] & ~logs.edges
+        # Shares that were rounded separately leave a remainder even if no other part is present.
+        variance = (x > 0).sum(axis=1, dtype=x.dtype) * cells.step.max() ** 2 / 12
+        spread = jnp.sqrt(jnp.where(variance > 0, variance, 1))
+        by_rounding = jax.scipy.stats.norm.logpdf(1 - jnp.nansum(x, axis=1), 0, spread)
+        by_rounding = jnp.where(variance > 0, by_rounding, NO_MASS)
+        small = logs.edges & ~piled
+        return AbsentFeatures(base, logs.parts[0], piled, small, pooled, by_rounding), offsets
 
     def filled(self, features: AbsentFeatures, weights: Array, encoding: Encoding) -> Array:
         """Return linear features in which the piled zeros have their parts' usual shares."""
@@ -216,15 +223,16 @@ def _log_pooled(terms: _Terms, rows: AbsentFeatures) -> Array:
     """
     pooled = rows.pooled.astype(terms.shapes.dtype)
     whole = jnp.maximum(dot(terms.shapes, pooled), np.finfo(pooled.dtype).tiny ** 0.5)[:, None]
-    log_all = dot(terms.present, pooled)[:, None]
-    log_ones = jnp.where(rows.pooled[None], (terms.absent - terms.present)[..., None], NO_MASS)
+    log_all, log_none = (dot(logs, pooled)[:, None] for logs in (terms.present, terms.absent))
+    one_of_many = (rows.pooled & (pooled.sum(axis=0, keepdims=True) > 1))[None]
+    log_ones = jnp.where(one_of_many, (terms.absent - terms.present)[..., None], NO_MASS)
     log_weights = jnp.hstack([log_all, log_all + log_ones])
     others = 1 - np.eye(len(pooled), dtype=pooled.dtype)
     but_one = jnp.einsum("ki,ij,ib->kjb", terms.shapes, others, pooled, precision="highest")
-    shapes = jnp.hstack([whole, jnp.where(rows.pooled[None], but_one, whole)])
+    shapes = jnp.hstack([whole, jnp.where(one_of_many, but_one, whole)])
 
-    weights, none = jnp.exp(log_weights), jnp.exp(dot(terms.absent, pooled))[:, None]
-    left = 1 - none - weights.sum(axis=1, keepdims=True)
+    weights = jnp.exp(log_weights)
+    left = 1 - jnp.exp(log_none) - weights.sum(axis=1, keepdims=True)
     moment = dot(terms.shapes * jnp.exp(terms.present), pooled)[:, None]
     moment -= (weights * shapes).sum(axis=1, keepdims=True)
     possible = left > 10 * _UNLIKELY
@@ -234,8 +242,14 @@ def _log_pooled(terms: _Terms, rows: AbsentFeatures) -> Array:
 
     recorded = dot(terms.shapes, (~(rows.piled | rows.pooled)).astype(pooled.dtype))[:, None]
     log_share = jnp.where(rows.pooled, rows.logs, 0).min(axis=0)[None, None]
-    log_densities = shapes * log_share + log_rising(shapes, recorded)
-    return jax.nn.logsumexp(log_weights + log_densities - log_densities[:, :1], axis=1)
+    log_densities = (shapes - 1) * log_share + log_rising(shapes, recorded)
+    # That lacks a factor which all the Beta densities share, but an error of rounding does not.
+    log_rest = jnp.log(jnp.maximum(-jnp.expm1(log_share), _UNLIKELY))
+    shared = (recorded - 1) * log_rest - lgamma(jnp.where(recorded > 0, recorded, 1))
+    by_rounding = log_none + rows.by_rounding[None, None] - shared
+    by_rounding = jnp.where(recorded > 0, by_rounding, -jnp.inf)
+    readings = jnp.hstack([log_weights + log_densities, by_rounding])
+    return jax.nn.logsumexp(readings - log_densities[:, :1], axis=1)
 
 
 def _log_on_grid(terms: _Terms, shares: Array, grid: lattice.GridRows, like: Array) -> Array:
