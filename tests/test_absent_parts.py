@@ -187,3 +187,14 @@ def test_the_cells_of_a_coarse_grid_have_the_probabilities_of_simulation():
     errors = abs(found - np.log(5**3 * counts[common] / len(draws)))
     assert errors.max() < 0.1
     assert errors.mean() < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_remainder_from_rounding_is_not_taken_for_a_missing_share():
+    rng, shapes, absence = np.random.default_rng(0), np.array([[30, 8, 15, 20]]), ABSENCE[:1]
+    x = simulate(rng, shapes, absence, 4000)[0].round(2)
+    x[rng.random(x.shape) < 0.15] = np.nan
+    mixture = bj.fit(KEY, x, 1, family=bj.Dirichlet()).mixture
+    assert_allclose(mixture.params, shapes, rtol=0.06)
+    assert_allclose(mixture.masses[..., 0], absence, atol=0.03)

@@ -68,7 +68,8 @@ def find_piles(
         for i, *test in _suspects(levels):
             suspects.append((j, levels.values[i], levels.widths[i]))
             rows = math.sqrt(n) / 2
-            windows += [_window(levels, i, *how) for how in [(rows,), (rows, _BINS), (None,)]]
+            windows += [_window(levels, i, rows, bins) for bins in (2 * _BINS, _BINS)]
+            windows.append(_window(levels, i, None))
             tests.append(test)
     if not suspects:
         return None
@@ -108,11 +109,12 @@ class PiledColumn:
         """Tell whether only a component that stood for one value could match some pile."""
         if self.coarse or len(self.levels.values) < _FEWEST_LEVELS:
             return False
-        return bool(_test(*np.stack(self.windows, axis=1), _SURE_EXCESS)[0].max() > _SURE_GAIN)
+        lows, highs, counts = np.stack(self.windows, axis=1)
+        return bool(_test(lows, highs, counts, _SURE_EXCESS)[0].max() > _SURE_GAIN)
 
     def shortfalls(self, weights: np.ndarray, shapes: np.ndarray) -> np.ndarray:
         """Return the nats by which a mixture of Betas, (K, 2), falls short around each pile."""
-        return np.array([self._misfit(*window, weights, shapes) for window in self.windows])
+        return np.array([self._misfit(window, weights, shapes) for window in self.windows])
 
     def most_gain(self, weights: np.ndarray, shapes: np.ndarray) -> float:
         """Return the most nats that this mixture, with masses and fitted again, could gain here."""
@@ -120,7 +122,7 @@ class PiledColumn:
         even = np.searchsorted(totals, np.linspace(0, self.n, 4 * _BINS, endpoint=False))
         cuts = np.unique(np.r_[even, places, places + 1, len(totals) - 1])
         ends, counts = self.levels.borders[cuts], np.diff(totals[cuts])
-        misfit = self._misfit(ends[:-1], ends[1:], counts, weights, shapes)
+        misfit = self._misfit(np.array([ends[:-1], ends[1:], counts]), weights, shapes)
         smooth = ~np.isin(cuts[:-1], places)
         if np.count_nonzero(weights) > 1 or smooth.sum() < _FEWEST_LEVELS:
             return misfit
@@ -128,8 +130,8 @@ class PiledColumn:
         expected = _fit_kernels(*bins, (counts * smooth)[None], smooth[None])[1][0]
         return misfit - kl_div(counts, expected)[smooth].sum()
 
-    def _misfit(self, *bins_and_mixture: np.ndarray) -> float:
-        *ends, counts, weights, shapes = bins_and_mixture
+    def _misfit(self, bins: np.ndarray, weights: np.ndarray, shapes: np.ndarray) -> float:
+        *ends, counts = bins
         below, up_to = (weights @ betainc(*shapes.T[..., None].astype(float), end) for end in ends)
         return kl_div(counts, self.n * (up_to - below).clip(0)).sum()
 

@@ -47,10 +47,9 @@ class Evidence:
         shapes = _marginal_shapes(mixture)
         # The bins around a pile also fall short by chance, by about the price of one more mass.
         prices = self._prices(mixture) + stating_cost(self.n_rows)
+        weights, in_use = mixture.weights, self.cells.has_pile
         return any(
-            (
-                column.shortfalls(mixture.weights, shapes[:, j]) > prices[j, self.cells.has_pile[j]]
-            ).any()
+            (column.shortfalls(weights, shapes[:, j]) > prices[j, in_use[j]]).any()
             for j, column in self.columns.items()
         )
 

@@ -210,7 +210,7 @@ def _masses_may_win(evidence: Evidence, plain: list[_Candidate]) -> bool:
     """Tell whether masses might improve the best of these fits, or let a smaller one beat it."""
     best = plain[_best(plain)]
     return evidence.leaves_room(best.fit) or any(
-        evidence.most_gain(each.fit) > max(each.criteria.mml - best.criteria.mml, 0)
+        evidence.most_gain(each.fit) > max(float(each.criteria.mml - best.criteria.mml), 0)
         for each in plain
         if each.fit.mixture.n_components < best.fit.mixture.n_components
     )

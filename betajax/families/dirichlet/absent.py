@@ -253,24 +253,20 @@ def _log_pooled(terms: _Terms, rows: AbsentFeatures) -> Array:
 
 
 def _log_on_grid(terms: _Terms, shares: Array, grid: lattice.GridRows, like: Array) -> Array:
-    """Return what stands in for the normaliser in rows on a coarse grid, (K, B)."""
+    """Sum over the patterns of absence on the lattice, and undo the normaliser, (K, B)."""
     has_pile, log_steps = terms.cells.has_pile[:, 0], jnp.log(terms.cells.grid[0])
     bits = jnp.where(has_pile, 1 << (has_pile.cumsum(dtype=jnp.int32) - 1).clip(0), 0)
 
     def read(pattern: Array) -> Array:
         absent = (pattern & bits) > 0
-        fits = (
-            grid.marked
-            & ~(shares & absent[:, None]).any(axis=0)
-            & (pattern <= bits.sum(dtype=bits.dtype))
-        )
+        fits = grid.marked & ~(shares & absent[:, None]).any(axis=0)
+        fits &= pattern <= bits.sum(dtype=bits.dtype)
 
         def integrate() -> Array:
             shapes = jnp.where(absent[None], 0, terms.shapes)
             prior = jnp.where(absent[None], terms.absent + log_steps, terms.present).sum(axis=1)
-            return prior[:, None] + lattice.log_cell_densities(
-                shapes, grid._replace(marked=fits), like
-            )
+            rows = grid._replace(marked=fits)
+            return prior[:, None] + lattice.log_cell_densities(shapes, rows, like)
 
         return jnp.where(fits[None], zero_unless(fits.any(), integrate, like), NO_MASS)
 
