@@ -21,6 +21,8 @@ MAX_PILES = 32
 
 _SIZES = (2, 8, MAX_PILES)
 _FEWEST_ROWS = 5
+_FEWEST_LEVELS = 4
+"""A Beta can give three cells any probabilities."""
 _LEAST_EXCESS = 1.25
 """A pile holds at least this multiple of the rows that the Beta density gives its cell."""
 _LEAST_SHAPE = 0.15
@@ -29,6 +31,8 @@ _MARGIN = 2.0
 """The nats by which a pile must beat what BIC charges for it."""
 _GOOD_FIT = 8.0
 """A Beta density that falls short of the bins by fewer nats describes the whole column."""
+_SURE_EXCESS, _SURE_GAIN = 10.0, 50.0
+"""With this multiple of the rows, and a gain of so many nats, a pile on a fine scale is certain."""
 _BINS = 4
 """The bins on each side of an inner value. An edge has twice as many on its one side."""
 
@@ -63,7 +67,9 @@ def find_piles(
         n = levels.totals[-1]
         for i, *test in _suspects(levels):
             suspects.append((j, levels.values[i], levels.widths[i]))
-            windows += [_window(levels, i, rows) for rows in (math.sqrt(n) / 2, None)]
+            rows = math.sqrt(n) / 2
+            windows += [_window(levels, i, rows, bins) for bins in (2 * _BINS, _BINS)]
+            windows.append(_window(levels, i, None))
             tests.append(test)
     if not suspects:
         return None
@@ -71,12 +77,14 @@ def find_piles(
     batches = (
         _test(*np.stack(some, axis=1)) for some in itertools.batched(windows, 512, strict=False)
     )
-    gains, misfits = np.hstack(list(batches))
+    (near, nearer, whole), misfits = np.hstack(list(batches)).reshape(2, -1, 3).mT
+    # A density that does not fit the bins next to an edge says nothing about the edge itself.
+    near = np.where(misfits[0] < _GOOD_FIT, near, np.maximum(near, nearer))
     # The whole column is the more powerful test, but only if one Beta describes it.
-    near, one_beta = gains[::2], misfits[1::2] < _GOOD_FIT
+    one_beta = misfits[2] < _GOOD_FIT
     coarse = cells.step[[j for j, _, _ in suspects]] > COARSE_STEP
     unclear = doubtful * np.maximum(near, np.where(one_beta, 0, rises))
-    gains = np.maximum(np.where(coarse, unclear, near), np.where(one_beta, gains[1::2], 0)) - prices
+    gains = np.maximum(np.where(coarse, unclear, near), np.where(one_beta, whole, 0)) - prices
     piles = np.zeros((x.shape[1], MAX_PILES, 2), x.dtype)
     sizes = np.zeros(x.shape[1], int)
     for place in np.argsort(-gains)[: (gains > 0).sum()]:
@@ -87,18 +95,45 @@ def find_piles(
     return piles[:, : next(n for n in _SIZES if n >= sizes.max())] if sizes.any() else None
 
 
-def shortfall(
-    column: np.ndarray, repeats: np.ndarray, cells: Cells, weights: np.ndarray, shapes: np.ndarray
-) -> float:
-    """Return the most nats by which Betas, (K, 2), fall short around a pile of this column."""
-    levels = _count_levels(column[repeats > 0], repeats[repeats > 0], cells)
-    n, worst = levels.totals[-1], 0.0
-    for value in cells.piles[cells.has_pile, 0]:
-        place = int(abs(levels.values - value).argmin())
-        *ends, counts = _window(levels, place, math.sqrt(n) / 2)
+class PiledColumn:
+    """The values of a column whose `cells` have piles, to be compared with fits."""
+
+    def __init__(self, column: np.ndarray, repeats: np.ndarray, cells: Cells) -> None:
+        self.levels = _count_levels(column[repeats > 0], repeats[repeats > 0], cells)
+        values, self.n = cells.piles[cells.has_pile, :1], self.levels.totals[-1]
+        self.places = np.array([abs(self.levels.values - value).argmin() for value in values])
+        self.windows = [_window(self.levels, i, math.sqrt(self.n) / 2) for i in self.places]
+        self.coarse = cells.step[0] > COARSE_STEP
+
+    def has_certain_pile(self) -> bool:
+        """Tell whether only a component that stood for one value could match some pile."""
+        if self.coarse or len(self.levels.values) < _FEWEST_LEVELS:
+            return False
+        lows, highs, counts = np.stack(self.windows, axis=1)
+        return bool(_test(lows, highs, counts, _SURE_EXCESS)[0].max() > _SURE_GAIN)
+
+    def shortfalls(self, weights: np.ndarray, shapes: np.ndarray) -> np.ndarray:
+        """Return the nats by which a mixture of Betas, (K, 2), falls short around each pile."""
+        return np.array([self._misfit(window, weights, shapes) for window in self.windows])
+
+    def most_gain(self, weights: np.ndarray, shapes: np.ndarray) -> float:
+        """Return the most nats that this mixture, with masses and fitted again, could gain here."""
+        totals, places = self.levels.totals, self.places
+        even = np.searchsorted(totals, np.linspace(0, self.n, 4 * _BINS, endpoint=False))
+        cuts = np.unique(np.r_[even, places, places + 1, len(totals) - 1])
+        ends, counts = self.levels.borders[cuts], np.diff(totals[cuts])
+        misfit = self._misfit(np.array([ends[:-1], ends[1:], counts]), weights, shapes)
+        smooth = ~np.isin(cuts[:-1], places)
+        if np.count_nonzero(weights) > 1 or smooth.sum() < _FEWEST_LEVELS:
+            return misfit
+        bins = _nodes(ends[None, :-1], ends[None, 1:])
+        expected = _fit_kernels(*bins, (counts * smooth)[None], smooth[None])[1][0]
+        return misfit - kl_div(counts, expected)[smooth].sum()
+
+    def _misfit(self, bins: np.ndarray, weights: np.ndarray, shapes: np.ndarray) -> float:
+        *ends, counts = bins
         below, up_to = (weights @ betainc(*shapes.T[..., None].astype(float), end) for end in ends)
-        worst = max(worst, kl_div(counts, n * (up_to - below).clip(0)).sum())
-    return worst
+        return kl_div(counts, self.n * (up_to - below).clip(0)).sum()
 
 
 def _may_repeat(x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> np.ndarray:
@@ -114,8 +149,9 @@ def _count_levels(column: np.ndarray, repeats: np.ndarray | None, cells: Cells) 
     if repeats is None:
         values, counts = np.unique(column, return_counts=True)
     else:
-        values, places = np.unique(column, return_inverse=True)
-        counts = np.bincount(places, repeats)
+        values, places, rows = np.unique(column, return_inverse=True, return_counts=True)
+        counts, seen = np.bincount(places, repeats), values == values
+        counts[seen] = _without_copies(values[seen], counts[seen], rows[seen])
     values, counts = values[values == values], counts[values == values]
     (lower,), (upper,) = at_edges(values[None], cells)
     values = np.where(lower, 0, np.where(upper, 1, values)).astype(float)
@@ -136,11 +172,31 @@ def _count_levels(column: np.ndarray, repeats: np.ndarray | None, cells: Cells) 
     return _Levels(values, counts, widths, borders, np.r_[0, counts.cumsum()])
 
 
+def _without_copies(values: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return the `counts` of values, or on a continuous scale their numbers of given `rows`.
+
+    There a weight shows a tie only if it lies at a bound, or far beyond the tail of the others.
+    """
+    gaps, weights = np.sort(np.diff(values)), counts / rows
+    # On a grid, however sparsely it is filled, many gaps are the same.
+    many = max(len(gaps) // 20, 3)
+    if len(values) <= MAX_PILES or (gaps[many:] < 1.002 * gaps[:-many]).any():
+        return counts
+    usual, heavy = np.median(weights), weights >= _FEWEST_ROWS
+    if usual <= 1 and 4 * (weights > 1).sum() <= 5 * heavy.sum():
+        return counts  # A table of single values and a few piles.
+    # Extend the tail as a power law, to where one table in a thousand has such a weight.
+    rank = max(len(values) // 100, 2)
+    rise = np.log((np.sort(weights)[-rank] + 1) / usual) / math.log(len(values) / 2 / rank)
+    beyond = np.log(weights / usual) > rise * math.log(500 * len(values))
+    return np.where(beyond | np.isin(values, (0, 1)), np.maximum(counts / usual, rows), rows)
+
+
 def _suspects(levels: _Levels) -> list[tuple[int, float, float]]:
     """Return the levels to test, the nats that each must gain, and those over a flat density."""
     values, counts, widths, borders, totals = levels
-    if len(values) < 4:
-        return []  # A Beta can give three cells any probabilities.
+    if len(values) < _FEWEST_LEVELS:
+        return []
     places = np.flatnonzero(counts >= _FEWEST_ROWS)
     inner = (values[places] > 0) & (values[places] < 1)
     prices = math.log(totals[-1]) / 2 + _MARGIN + np.where(inner, math.log(len(values)), 0)
@@ -157,7 +213,9 @@ def _suspects(levels: _Levels) -> list[tuple[int, float, float]]:
     return list(zip(places[likely], prices[likely], gains[likely], strict=True))
 
 
-def _window(levels: _Levels, place: int, rows: float | None) -> np.ndarray:
+def _window(
+    levels: _Levels, place: int, rows: float | None, edge_bins: int = 2 * _BINS
+) -> np.ndarray:
     """Return bins of at least so many `rows` around a level, or bins that cover its column.
 
     The result holds their lower ends, upper ends and counts, (3, W). The level's own bin is first.
@@ -165,7 +223,7 @@ def _window(levels: _Levels, place: int, rows: float | None) -> np.ndarray:
     values, counts, widths, borders, totals = levels
     low = min(max(values[place] - widths[place] / 2, 0), 1 - widths[place])
     bins = [(low, 1 if values[place] == 1 else low + widths[place], counts[place])]
-    n_bins = _BINS if 0 < values[place] < 1 else 2 * _BINS
+    n_bins = _BINS if 0 < values[place] < 1 else edge_bins
     for sign, start, end in [(-1, place, bins[0][0]), (1, place + 1, bins[0][1])]:
         last = 0 if sign < 0 else len(values)
         for left in range(n_bins, 0, -1):
@@ -183,7 +241,9 @@ def _window(levels: _Levels, place: int, rows: float | None) -> np.ndarray:
     return np.array(bins).T
 
 
-def _test(lows: np.ndarray, highs: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _test(
+    lows: np.ndarray, highs: np.ndarray, counts: np.ndarray, excess: float = _LEAST_EXCESS
+) -> np.ndarray:
     """Return the nats that each window gains by a point mass, and those it then lacks, (2, C)."""
     n = len(counts)
     lows, highs, counts = (np.vstack([part, part]) for part in (lows, highs, counts))
@@ -195,7 +255,7 @@ def _test(lows: np.ndarray, highs: np.ndarray, counts: np.ndarray) -> np.ndarray
     at_edge = np.stack([lows[:n, 0] == 0, highs[:n, 0] == 1], axis=1)
     imitated = (at_edge & (shapes[:n] < _LEAST_SHAPE)).any(axis=1)
     gains = np.where(imitated, kl_div(seen, explained), plain - inflated)
-    return np.array([np.where(seen > _LEAST_EXCESS * explained, gains, 0), inflated])
+    return np.array([np.where(seen > excess * explained, gains, 0), inflated])
 
 
 def _nodes(lows: np.ndarray, highs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -21,6 +21,7 @@ from betajax.data.intervals import Intervals
 from betajax.data.validation import as_rows, check_rows
 from betajax.data.weights import weigh
 from betajax.em import Constraints
+from betajax.families.inflated import inflate
 from betajax.families.protocols import Encoder, Family
 from betajax.fitting.options import FitOptions
 from betajax.fitting.stopping import StoppingRule
@@ -35,6 +36,7 @@ from betajax.runtime.tracing import (
     is_traced,
     jit_unless_on_host,
     namespace,
+    possibly,
     to_host,
 )
 
@@ -218,6 +220,9 @@ def with_piles(
         # The screen passes over the columns that are left out.
         left_out = cells.constant + ~family.encoder.may_pile(x.shape[1])[:, None]
         piles = find_piles(x, repeats, cells._replace(constant=left_out), doubtful)
+    if piles is not None:
+        piles = inflate(family).encoder.possible_piles(cells._replace(piles=piles))
+        piles = piles if possibly(np.any, piles) else None
     return cells._replace(piles=piles)
 
 
