@@ -28,9 +28,9 @@ def scaling_error(dtype: DTypeLike) -> float:
     return min(4096 * float(np.finfo(dtype).eps), 1e-5)
 
 
-def edge_widths(cells: Cells) -> Array:
+def edge_widths(cells: Cells) -> AnyArray:
     """Return the edge cells' widths, (d, 2), never narrower than rounding error."""
-    return jnp.maximum(cells.width, rounding_width(cells.width.dtype)[None])
+    return namespace(cells).maximum(cells.width, rounding_width(cells.width.dtype)[None])
 
 
 def at_edges(columns: AnyArray, cells: Cells) -> tuple[AnyArray, AnyArray]:
@@ -44,7 +44,7 @@ def pile_cells(cells: Cells) -> tuple[AnyArray, AnyArray]:
     """Return both ends of each pile's cell, (d, M). An unused place gets a harmless cell."""
     xp, dtype = namespace(cells), cells.piles.dtype
     values, widths = xp.unstack(xp.where(cells.has_pile[..., None], cells.piles, 0.5), axis=-1)
-    lower, upper = xp.split(xp.maximum(cells.width, rounding_width(dtype)[None]), 2, axis=1)
+    lower, upper = xp.split(edge_widths(cells), 2, axis=1)
     half = xp.maximum(widths / 2, 2 * np.finfo(dtype).eps * values)
     low, high = xp.maximum(values - half, 0), xp.minimum(values + half, 1)
     return xp.where(values == 1, 1 - upper, low), xp.where(values == 0, lower, high)
@@ -105,9 +105,14 @@ def averaging_gap(changes: Array) -> Array:
     return 2 * variance / (4 + variance)
 
 
+def coarse_columns(cells: Cells) -> AnyArray:
+    """Tell which columns, (d,), have cells that the families with dependent columns integrate."""
+    return (cells.step > (COARSE_STEP if cells.grid is None else 0)) & cells.varies
+
+
 def has_coarse_column(cells: Cells) -> bool:
-    """Tell whether a column may have a step above `COARSE_STEP`."""
-    return may_hold((cells.step > COARSE_STEP) & cells.varies)
+    """Tell whether there may be any `coarse_columns`."""
+    return may_hold(coarse_columns(cells))
 
 
 def classify(columns: Array, encoding: Encoding) -> tuple[Array, Array, Array]:

@@ -65,9 +65,14 @@ def find_all_levels(x: AnyArray, cells: Cells) -> np.ndarray | None:
 
 def has_narrow_component(shapes: AnyArray, cells: Cells) -> AnyArray:
     """Tell in which rounded columns one of the Beta `shapes`, (K, d, 2), is a few steps wide."""
+    least = beta_variances(shapes).min(axis=0)
+    return is_rounded(cells) & (least < (_RESOLVED_STEPS * cells.step) ** 2)
+
+
+def beta_variances(shapes: AnyArray) -> AnyArray:
+    """Return the variances of Beta distributions with these `shapes`, (…, 2)."""
     total = shapes.sum(axis=-1)
-    variances = (shapes / total[..., None]).prod(axis=-1) / (total + 1)
-    return is_rounded(cells) & (variances.min(axis=0) < (_RESOLVED_STEPS * cells.step) ** 2)
+    return (shapes / total[..., None]).prod(axis=-1) / (total + 1)
 
 
 def coarse_levels(levels: AnyArray | None, cells: Cells) -> AnyArray | None:

@@ -16,7 +16,7 @@ from betajax.families.copula import gaussian, normal_scores, score_tables
 from betajax.families.copula.conditioning import log_box
 from betajax.families.copula.encoder import Boxes, CopulaFeatures, relative_spreads
 from betajax.families.core.continuous import Natural
-from betajax.families.core.marked_rows import on_marked_rows, zero_unless
+from betajax.families.core.marked_rows import on_marked_rows
 from betajax.runtime.arrays import dot
 from betajax.special.gamma import log_normaliser
 
@@ -76,13 +76,10 @@ def copula_log_densities(tables: CopulaTables, features: CopulaFeatures) -> Arra
     plain, boxes = _near_centres(tables, features), features.boxes
     if boxes is None:
         return plain
-
-    def integrate() -> Array:
-        d, k = len(features.values), len(plain)
-        rows, most = (boxes, features.margins[: 2 * d]), max(_CHUNK_SIZE // (k * d**2), 4)
-        return on_marked_rows(lambda r: _over_boxes(tables, *r), boxes.marked, rows, plain, most)
-
-    return jnp.where(boxes.marked[None], zero_unless(boxes.marked.any(), integrate, plain), plain)
+    d, k = len(features.values), len(plain)
+    rows, most = (boxes, features.margins[: 2 * d]), max(_CHUNK_SIZE // (k * d**2), 4)
+    exact = on_marked_rows(lambda r: _over_boxes(tables, *r), boxes.marked, rows, plain, most)
+    return jnp.where(boxes.marked[None], exact, plain)
 
 
 def _near_centres(tables: CopulaTables, features: CopulaFeatures) -> Array:

@@ -11,9 +11,9 @@ from jax.scipy.special import logit
 
 from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import (
-    COARSE_STEP,
     at_edges,
     classify,
+    coarse_columns,
     edge_widths,
     half_widths,
     has_coarse_column,
@@ -28,6 +28,8 @@ from betajax.runtime.tracing import AnyArray, PyTree, certainly
 
 _LEAST_INTERVAL = 2e-3
 """In a box, a value with a smaller step is a point, since float32 would lose its interval."""
+_LEAST_NEEDED_INTERVAL = 9e-5
+"""The same beside a narrow component, which needs the interval more than its last digits."""
 
 
 class Boxes(NamedTuple):
@@ -162,7 +164,8 @@ def _first(marks: Array) -> Array:
 def _as_boxes(x: Array, sides: Array, observed: Array, encoding: Encoding) -> tuple[Boxes, Array]:
     """Return the rows as boxes, and the widths of their intervals, (d, B)."""
     cells, flags = encoding
-    step = jnp.where((cells.step > _LEAST_INTERVAL) & flags.ties, cells.step, 0)
+    least = _LEAST_INTERVAL if cells.grid is None else _LEAST_NEEDED_INTERVAL
+    step = jnp.where((cells.step > least) & flags.ties, cells.step, 0)
     inside, at_edge = observed & (sides == 0), sides != 0
     half = jnp.where(inside, half_widths(x, step), 0)
     edge = jnp.where(sides < 0, edge_widths(cells)[:, :1], edge_widths(cells)[:, 1:])
@@ -174,8 +177,9 @@ def _as_boxes(x: Array, sides: Array, observed: Array, encoding: Encoding) -> tu
     outer = -sides * logit(jnp.where(sides == 0, 0.5, widths))
     ends = jnp.where(sides[None] == 0, inner, outer[None])
     # Wide intervals leave the least normal distribution behind, so they come last.
-    wide = at_edge | (step > COARSE_STEP)[:, None]
+    coarse = coarse_columns(cells) & (step > 0)
+    wide = at_edge | coarse[:, None]
     sweeps = jnp.stack([observed & ~wide, observed & wide])
-    halved = _first(sweeps[1]) & (step > COARSE_STEP).any() if flags.coarse else None
+    halved = _first(sweeps[1]) & coarse.any() if flags.coarse else None
     marked = cells.varies[:, None] & (wide | ~observed | ((step > 0)[:, None] & flags.exact))
     return Boxes(marked.any(axis=0), ends, sides, inside & (half == 0), sweeps, halved), widths

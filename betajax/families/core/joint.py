@@ -85,10 +85,11 @@ class JointCosts(ContinuousCosts):
 
 
 class JointTerms(NamedTuple):
-    """The `linear` coefficients, and the shapes in use, (K, P), for the other terms."""
+    """The `linear` coefficients, and the shapes in use, (K, P), and a table for the other terms."""
 
     linear: tuple[Array, Array]
     shapes: Array
+    table: PyTree
 
 
 class JointFamily(ContinuousFamily):
@@ -102,15 +103,21 @@ class JointFamily(ContinuousFamily):
 
     def coefficients(self, natural: Natural, encoding: Encoding) -> PyTree:
         """Add the shapes to the linear coefficients, unless the rows are plain."""
-        linear = super().coefficients(natural, encoding)
-        return linear if encoding.flags.is_linear else JointTerms(linear, natural.parts[:, 0])
+        linear, shapes = super().coefficients(natural, encoding), natural.parts[:, 0]
+        if encoding.flags.is_linear:
+            return linear
+        return JointTerms(linear, shapes, self.tabulate(shapes, encoding))
+
+    def tabulate(self, shapes: Array, encoding: Encoding) -> PyTree:
+        """Do the work that `corrections` would otherwise repeat for every block."""
+        return None
 
     def log_densities(self, coefficients: PyTree, features: PyTree) -> Array:
         """Return the log-densities less the offset, (K, B). A cell has its mean density."""
         if not isinstance(features, JointFeatures):
             return super().log_densities(coefficients, features)
         linear = super().log_densities(coefficients.linear, features.linear)
-        return linear + self.corrections(coefficients.shapes, features, linear)
+        return linear + self.corrections(coefficients.shapes, coefficients.table, features, linear)
 
     def pull_back(self, coefficients: PyTree, features: PyTree, responsibilities: Array) -> PyTree:
         """Return the weighted sums of the features, and the gradient of the other terms."""
@@ -118,8 +125,8 @@ class JointFamily(ContinuousFamily):
             return super().pull_back(coefficients, features, responsibilities)
         linear = super().pull_back(coefficients.linear, features.linear, responsibilities)
         _, backwards = jax.vjp(
-            lambda shapes: self.corrections(shapes, features, responsibilities),
-            coefficients.shapes,
+            lambda *terms: self.corrections(*terms, features, responsibilities),
+            *coefficients[1:],
         )
         return JointTerms(linear, *backwards(responsibilities))
 
@@ -129,7 +136,9 @@ class JointFamily(ContinuousFamily):
             return weighted.sum()
         return super().total_log_density(coefficients, gradient, weighted)
 
-    def corrections(self, shapes: Array, features: JointFeatures, like: Array) -> Array:
+    def corrections(
+        self, shapes: Array, table: PyTree, features: JointFeatures, like: Array
+    ) -> Array:
         """Return the terms that are not linear in the shapes, (K, B)."""
         total = jnp.zeros_like(like)
         if (slopes := features.slopes) is not None:

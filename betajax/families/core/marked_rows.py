@@ -27,6 +27,12 @@ def on_marked_rows(
     The arrays in `rows` have the rows on their last axis. The marked ones are moved together into
     chunks of at `most` so many rows, and empty chunks are skipped.
     """
+    return zero_unless(marked.any(), lambda: _in_chunks(function, marked, rows, like, most), like)
+
+
+def _in_chunks(
+    function: Callable[[PyTree], Array], marked: Array, rows: PyTree, like: Array, most: int
+) -> Array:
     n_rows = len(marked)
     n_chunks = max(min(n_rows // _LEAST_ROWS, _CHUNKS), -(-n_rows // most))
     size = -(-n_rows // n_chunks)

@@ -1,6 +1,7 @@
 """The Dirichlet distribution, for rows that sum to 1."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array
 from betajax.cells import Cells, Encoding
 from betajax.cells.detection import measure_cells
 from betajax.cells.geometry import at_edges, edge_widths, half_widths, mean_log_shift, scaling_error
+from betajax.cells.levels import beta_variances
 from betajax.data.batch import DataFlags
 from betajax.data.validation import Rule
 from betajax.families.core.continuous_encoder import Logs
@@ -19,7 +21,7 @@ from betajax.families.core.joint import JointEncoder, JointFamily, JointFeatures
 from betajax.families.core.layouts import Layout, against_the_rest
 from betajax.families.core.shapes import MIN_SHAPE
 from betajax.families.dirichlet import lattice
-from betajax.runtime.arrays import totals
+from betajax.runtime.arrays import dot, totals
 from betajax.runtime.tracing import AnyArray, PyTree, may_hold, namespace, only_if
 from betajax.special.gamma import lgamma, log_normaliser
 
@@ -74,7 +76,11 @@ class DirichletEncoder(JointEncoder):
         cells = super().find_cells(x, repeats, cells, resolution)
         absent = cells.constant[:, :1] <= MIN_SHAPE
         cells = cells._replace(constant=namespace(cells).where(absent, cells.constant, 0))
-        return cells._replace(grid=_find_grid(x, repeats, cells))
+        return cells._replace(grid=_find_grid(x, repeats, cells, lattice.MAX_STEPS))
+
+    def with_grid(self, x: np.ndarray, weights: np.ndarray, cells: Cells) -> Cells:
+        """Find a grid of any step."""
+        return cells._replace(grid=_find_grid(x, weights, cells, np.inf))
 
     def fill_implied(self, x: AnyArray, cells: Cells) -> AnyArray | None:
         """Share out evenly what is left for the missing parts."""
@@ -91,7 +97,10 @@ class DirichletEncoder(JointEncoder):
         closed = coarse and may_hold(cells.grid[1] > 0)
         few = coarse and may_hold(cells.grid[0] < lattice.FEW_STEPS)
         edges = flags.edges or flags.missing
-        return dataclasses.replace(flags, edges=edges, coarse=coarse, closed=closed, few_levels=few)
+        fine = coarse and may_hold(cells.grid[0] > lattice.MAX_STEPS)
+        return dataclasses.replace(
+            flags, edges=edges, coarse=coarse, closed=closed, few_levels=few, wide=fine
+        )
 
     def search_flags(self, encoding: Encoding) -> DataFlags | None:
         """Search on a rough lattice, or with the second-order formula if there are many steps."""
@@ -99,23 +108,25 @@ class DirichletEncoder(JointEncoder):
             return None
         if flags.few_levels:
             return dataclasses.replace(flags, rough=True)
-        return dataclasses.replace(flags, coarse=False, closed=False)
+        return dataclasses.replace(flags, coarse=False, closed=False, wide=False)
 
     def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
         """Add the missing parts and the slopes within cells to the linear features."""
-        linear, offsets = super().features(x, encoding)
+        logs = self.logs(x.T, encoding)
+        linear, offsets = self.stack(logs, x, encoding)
         if encoding.flags.is_linear:
             return linear, offsets
         shares, _, inside, pooled = _read(x.T, encoding)
-        points, rounded, grid = linear, inside & ~pooled, None
+        points, rounded, absent, grid = linear, inside & ~pooled, pooled, None
         if encoding.flags.coarse:
             grid = lattice.place_on_lattice(jax.lax.stop_gradient(x), encoding)
-            offsets += jnp.where(grid.marked, linear[: len(shares)].sum(axis=0), 0)
+            offsets -= jnp.where(grid.marked, logs.offset + _log_fine_volumes(grid, encoding), 0)
+            absent &= ~grid.marked[None]
             linear, rounded = jnp.where(grid.marked[None], 0, linear), rounded & ~grid.marked[None]
         halves = _half_widths(shares, rounded, encoding.cells)
         slopes = _slopes(shares, inside, halves) if encoding.flags.ties else None
-        missing = pooled if encoding.flags.missing else None
-        return JointFeatures(linear, points, missing, missing, slopes, grid), offsets
+        missing, absent = (pooled, absent) if encoding.flags.missing else (None, None)
+        return JointFeatures(linear, points, missing, absent, slopes, grid), offsets
 
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
         """Return the logarithms of the non-zero parts, renormalised, or of their pooled sum."""
@@ -156,17 +167,35 @@ class DirichletEncoder(JointEncoder):
         return super().log_volume(cells, observed) - mean_log_span
 
 
-def _find_grid(x: AnyArray, repeats: AnyArray | None, cells: Cells) -> np.ndarray | None:
-    """Return the `Cells.grid` of concrete rows, or None if they have no coarse one."""
-    if namespace(x, repeats, cells) is not np or not 1 < cells.varies.sum() <= lattice.MAX_PARTS:
+def _find_grid(
+    x: AnyArray, repeats: AnyArray | None, cells: Cells, max_steps: float
+) -> np.ndarray | None:
+    """Return the `Cells.grid` of concrete rows, or None if they have none with so few steps."""
+    if namespace(x, repeats, cells) is not np or cells.varies.sum() < 2:
         return None
     n_steps = round(1 / cells.step.min(where=cells.step > 0, initial=1))
-    if not 1 < n_steps <= lattice.MAX_STEPS:
+    if not 1 < n_steps <= max_steps:
         return None
-    complete = (x == x).all(axis=1) * (1 if repeats is None else repeats)
-    counted = lattice.on_grid(x, n_steps) * complete
-    closed = counted @ lattice.keeps_sum(x, n_steps).astype(float) > 0.97 * counted.sum()
-    return np.array([n_steps, closed], x.dtype) if counted.sum() > 0.8 * complete.sum() else None
+    repeats = np.ones(len(x)) if repeats is None else repeats
+    counted = lattice.on_grid(x, n_steps) * repeats
+    complete = counted[~np.isnan(totals(x))].sum()
+    closed = counted[lattice.keeps_sum(x, n_steps)].sum() > 0.97 * complete
+    return np.array([n_steps, closed], x.dtype) if counted.sum() > 0.8 * repeats.sum() else None
+
+
+def _log_fine_volumes(rows: lattice.GridRows, encoding: Encoding) -> Array | int:
+    """Return the cells' log volumes in steps, on a fine grid, whose other fits give densities."""
+    cells, flags = encoding
+    if not flags.wide:
+        return 0
+    flat = cells.varies.astype(cells.step.dtype)[None]
+    like = jnp.zeros((1, len(rows.marked)), flat.dtype)
+    volumes = lattice.log_cell_densities(flat, rows._replace(missing=None), like)[0]
+    volumes -= lgamma(flat.sum())
+    if rows.missing is not None:
+        halved = dot(flat[0], ((rows.nodes == 0) & ~rows.missing).astype(flat.dtype))
+        volumes = jnp.where(rows.missing.any(axis=0), -math.log(2) * halved, volumes)
+    return jnp.where(cells.grid[0] > lattice.MAX_STEPS, volumes, 0)
 
 
 def _step_behind(x: AnyArray, cells: Cells) -> AnyArray:
@@ -241,13 +270,19 @@ class Dirichlet(JointFamily):
         """
         return against_the_rest(shapes[:, 0]), edge_widths(cells)[:, 0]
 
-    def corrections(self, shapes: Array, features: JointFeatures, like: Array) -> Array:
-        """Give the rows on a coarse grid their cell's probability in place of the normaliser."""
-        total, grid = super().corrections(shapes, features, like), features.wide_cells
+    def corrections(
+        self, shapes: Array, table: None, features: JointFeatures, like: Array
+    ) -> Array:
+        """Give the rows on the lattice their cell's probability in place of the normaliser."""
+        total, grid = super().corrections(shapes, table, features, like), features.wide_cells
         if grid is None:
             return total
         normalisers = jnp.where(grid.marked[None], log_normaliser(shapes)[:, None], 0)
         return total + normalisers + lattice.log_cell_densities(shapes, grid, like)
+
+    def variances_within_rows(self, params: np.ndarray) -> np.ndarray:
+        """Return those of the margins."""
+        return beta_variances(np.maximum(self.marginal_shapes(params), 1))
 
     def log_pooling(self, absent: Array, present: Array) -> Array:
         """Return the normaliser of the one part that the missing ones make together."""

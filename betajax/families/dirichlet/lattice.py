@@ -1,4 +1,4 @@
-"""The probability that a composition is rounded to a point of a coarse grid.
+"""The probability that a composition is rounded to a point of a grid.
 
 Each step is divided again, and the Dirichlet distribution is replaced by one on that finer lattice,
 in which a composition weighs the product of its parts' weights. The weight of all the compositions
@@ -15,33 +15,45 @@ from jax import Array
 from betajax.cells import Encoding
 from betajax.families.core.marked_rows import on_marked_rows
 from betajax.runtime.arrays import dot
+from betajax.special.gamma import HALF_LOG_TWO_PI, stirling_remainder
 
 MAX_STEPS = 20
-"""On a grid with more steps in the whole, the second-order formula is as accurate."""
-MAX_PARTS = 16
+"""A grid with more steps in the whole needs the lattice only for narrow components."""
 FEW_STEPS = 10
 """With fewer, each step is divided more finely."""
 
+_MAX_CONVOLVED = 16
+"""The sum of more parts is taken to be normal."""
 _TOLERANCE = 0.02
 """A value within this share of a step from the grid lies on it."""
 _CHUNK_SIZE = 2**21
+_SUMMED_NODES = 256
+_NOTHING = -1e30
+
+
+class Boxes(NamedTuple):
+    """A cell as a signed sum of C boxes, within a window of nodes around each value's own."""
+
+    places: Array  # (S + 1, C): the nodes of the window that each box takes, in every part.
+    masks: Array  # (S + 1, C): how much of each it takes.
+    signs: Array  # (C,)
+    window: Array  # (W,): the window's nodes, counted from the value's.
 
 
 class GridRows(NamedTuple):
-    """The rows of a block on the lattice. A row's cell is a signed sum of C boxes."""
+    """The rows of a block on the lattice."""
 
     marked: Array  # (B,): the rows that lie on the grid.
     nodes: Array  # (d, B): the node of each value.
+    missing: Array | None  # (d, B)
     n_nodes: Array  # The node that stands for the whole.
-    starts: Array  # (C,): each box's first node in every part, counted from the value's node.
-    masks: Array  # (S + 1, C): how much of each node from there it takes.
-    signs: Array  # (C,)
+    boxes: Boxes
 
 
 def on_grid(x: Array, n_steps: Array) -> Array:
-    """Tell which rows, (N, d), hold only whole or half steps."""
+    """Tell which rows, (N, d), hold only whole steps, half steps and NaN."""
     halves = 2 * n_steps * x
-    return (abs(halves - halves.round()) < 2 * _TOLERANCE).all(axis=1)
+    return ~(abs(halves - halves.round()) > 2 * _TOLERANCE).any(axis=1)
 
 
 def keeps_sum(x: Array, n_steps: Array) -> Array:
@@ -52,90 +64,151 @@ def keeps_sum(x: Array, n_steps: Array) -> Array:
 def place_on_lattice(x: Array, encoding: Encoding) -> GridRows:
     """Describe the cells of rows, (B, d)."""
     (n_steps, closed), flags = encoding.cells.grid, encoding.flags
-    size = 6 if flags.rough else 20 if flags.few_levels else 10
-    marked = on_grid(x, n_steps) & (keeps_sum(x, n_steps) | (closed == 0))
-    marked &= (encoding.cells.varies[None] | (x == 0)).all(axis=1)
+    used, missing = encoding.cells.varies[None], jnp.isnan(x)
+    x, missing = jnp.where(missing, 0, x), missing & used
+    if flags.missing and flags.closed:
+        # Where sums were kept, a single missing part is known.
+        known = missing & (missing.sum(axis=1, keepdims=True) == 1) & (closed > 0)
+        rest = jnp.maximum(1 - x.sum(axis=1, keepdims=True), 0)
+        x, missing = jnp.where(known, rest, x), missing & ~known
+    marked = on_grid(x, n_steps) & (keeps_sum(x, n_steps) | (closed == 0) | missing.any(axis=1))
+    marked &= (used | (x == 0)).all(axis=1)
+    size = 6 if flags.rough else 20 if flags.few_levels or flags.wide else 10
     nodes = jnp.where(marked[None], (2 * n_steps * x.T).round(), 0).astype(jnp.int32) * (size // 2)
+    n_nodes = size * n_steps.round().astype(jnp.int32)
+    boxes = _boxes(size, closed if flags.closed else None, x.dtype)
+    return GridRows(marked, nodes, missing.T if flags.missing else None, n_nodes, boxes)
 
+
+def _boxes(size: int, closed: Array | None, dtype: np.dtype) -> Boxes:
+    """Return the boxes for steps of `size` nodes, with those for kept sums if `closed` is 1."""
     # Parts that were rounded separately lie within half a step of their values.
-    starts, masks, signs = [-size // 2], [np.r_[0.5, [1] * (size - 1), 0.5]], [1 - closed]
-    if flags.closed:
+    starts, masks = [-size // 2], [np.r_[0.5, [1] * (size - 1), 0.5]]
+    signs = [jnp.ones((), dtype) if closed is None else 1 - closed]
+    if closed is not None:
         # Otherwise the largest remainders were rounded up, so all the errors lie within one step of
         # the greatest. For each place of that, take a box less the part that does not reach it.
         for top, sign in [(1, closed), (0, -closed)]:
             starts += range(-size, 0)
             masks += [np.r_[0.5, [1] * (size - 1), top]] * size
             signs += [sign] * size
-    boxes = jnp.array(starts, jnp.int32), jnp.array(np.array(masks).T, x.dtype), jnp.stack(signs)
-    return GridRows(marked, nodes, size * n_steps.round().astype(jnp.int32), *boxes)
+    reach = -min(starts)
+    places = (reach + np.add.outer(np.arange(size + 1), starts)).astype(np.int32)
+    window = jnp.arange(-reach, reach + 1, dtype=jnp.int32)
+    return Boxes(jnp.array(places), jnp.array(np.array(masks).T, dtype), jnp.stack(signs), window)
 
 
 def log_cell_densities(shapes: Array, rows: GridRows, like: Array) -> Array:
-    """Return the log of the mean density over each marked row's cell, (K, B), and 0 for others."""
-    size, (k, d) = len(rows.masks) - 1, shapes.shape
-    logs = _log_weights(shapes, rows.n_nodes, size * MAX_STEPS)
-    n_steps = rows.n_nodes.astype(shapes.dtype) / size
-    constant = ((shapes > 0).sum(axis=1, dtype=shapes.dtype) - 1) * jnp.log(n_steps)
-    constant -= jnp.log(_total_weight(jnp.exp(logs), rows.n_nodes))
-    logs = jnp.pad(logs, ((0, 0), (size, size), (0, 0)), constant_values=-jnp.inf)
-
-    def integrate(nodes: Array) -> Array:
-        return constant[:, None] + _log_cell_weights(logs, nodes, rows)
-
-    most = max(_CHUNK_SIZE // (k * d * d * size * len(rows.starts)), 4)
-    return on_marked_rows(integrate, rows.marked, rows.nodes, like, most)
-
-
-def _log_weights(shapes: Array, n_nodes: Array, most: int) -> Array:
-    """Return the log weight of each part at each node, (d, `most` + 1, K). The greatest is 0."""
-    whole, total = n_nodes.astype(shapes.dtype), shapes.sum(axis=1)
+    """Return each marked row's log cell probability over a step's volume, (K, B). Others get 0."""
+    size, (k, d) = len(rows.boxes.masks) - 1, shapes.shape
+    whole = rows.n_nodes.astype(shapes.dtype)
     # The lattice cannot show a narrower component, and the sums would underflow for one.
-    scale = jnp.minimum(whole**2 / total, 1)
-    used = shapes.T[:, None] > 0
-    a = jnp.where(used, shapes.T[:, None] * scale[None, None], 1)
-    nodes = np.arange(most + 1, dtype=shapes.dtype)[None, :, None]
+    shapes *= jnp.minimum(whole**2 / 4 / shapes.sum(axis=1, keepdims=True), 1)
+    # The parts are Gamma variables, given their sum. Any rate would do, and this centres the sum.
+    total, used = shapes.sum(axis=1, keepdims=True), shapes.T[..., None] > 0
+    rate, own = total / whole, jnp.where(used, shapes.T[..., None], 1)
+    excess, log_steps = _log_excess(own, rate[None]), jnp.log(whole / size)
+    constant = (used.sum(axis=0, dtype=shapes.dtype) - 1) * log_steps
+    constant -= _log_gamma_density(total, rate, whole)
+
+    def box_weights(nodes: Array, present: Array, boxes: Boxes) -> tuple[Array, Array]:
+        """Return the weights, (d, S + 1, C, K, B), and the log of their scale, (K, B)."""
+        nodes = nodes[:, None, None] + boxes.window[None, :, None, None]
+        logs = _log_weights(own[:, None], rate[None, None], nodes) - excess[:, None]
+        logs = jnp.where(present[:, None], logs, jnp.where(nodes == 0, 0, _NOTHING))
+        tops = jax.lax.stop_gradient(logs.max(axis=1))
+        weights = jnp.exp(logs - tops[:, None])[:, boxes.places]
+        weights *= boxes.masks[None, ..., None, None]
+        sums = jax.lax.stop_gradient(weights.sum(axis=1).max(axis=1))
+        return weights / sums[:, None, None], (tops + jnp.log(sums)).sum(axis=0)
+
+    def left_over(nodes: Array, boxes: Boxes) -> Array:
+        """Return how many nodes the parts must rise above each box's corner, (C, B)."""
+        corners = boxes.window[boxes.places[0]]
+        return rows.n_nodes - nodes.sum(axis=0, dtype=jnp.int32)[None] - d * corners[:, None]
+
+    def complete(nodes: Array) -> Array:
+        weights, scale = box_weights(nodes, used, rows.boxes)
+        # The last part is whatever the others leave, so it needs no whole convolution.
+        left = left_over(nodes, rows.boxes)[None] - _count(size + 1)[:, None, None]
+        boxes = (_weigh_sums(weights[:-1], left) * weights[-1]).sum(axis=0)
+        cells = dot(rows.boxes.signs, boxes.reshape(len(boxes), -1)).reshape(boxes.shape[1:])
+        return constant + scale + _floored_log(cells)
+
+    def incomplete(chunk: tuple[Array, Array]) -> Array:
+        # The missing parts make one, which takes up the rest wherever the others lie.
+        (nodes, missing), box = chunk, _boxes(size, None, shapes.dtype)
+        weights, scale = box_weights(nodes, used & ~missing[:, None], box)
+        rises, marks = _count(d * size + 1)[:, None, None], missing.astype(shapes.dtype)
+        pooled = jnp.where(missing.any(axis=0)[None], dot(shapes, marks), 1)
+        rest = _log_weights(pooled[None], rate[None], left_over(nodes, box)[None] - rises)
+        sums = _weigh_sums(weights, jnp.broadcast_to(rises, (len(rises), 1, nodes.shape[1])))[:, 0]
+        top = jax.lax.stop_gradient(jnp.where(sums > 0, rest, _NOTHING).max(axis=0))
+        cells = (sums * jnp.exp(jnp.where(sums > 0, rest - top[None], 0))).sum(axis=0)
+        scale += top - _log_excess(pooled, rate) + (1 - marks.sum(axis=0)[None]) * log_steps
+        return constant + scale + _floored_log(cells)
+
+    most = max(_CHUNK_SIZE // (k * d * min(d, _MAX_CONVOLVED) * rows.boxes.masks.size), 4)
+    if rows.missing is None:
+        return on_marked_rows(complete, rows.marked, rows.nodes, like, most)
+    gaps = rows.missing.any(axis=0)
+    return on_marked_rows(complete, rows.marked & ~gaps, rows.nodes, like, most) + on_marked_rows(
+        incomplete, rows.marked & gaps, (rows.nodes, rows.missing), like, most
+    )
+
+
+def _count(n: int) -> np.ndarray:
+    return np.arange(n, dtype=np.int32)
+
+
+def _floored_log(weights: Array) -> Array:
+    return jnp.log(jnp.maximum(weights, float(np.finfo(weights.dtype).tiny) ** 0.5))
+
+
+def _log_gamma_density(a: Array, rate: Array, x: Array) -> Array:
+    mean = a / rate
+    at_mean = jnp.log(rate) - jnp.log(a) / 2 - HALF_LOG_TWO_PI - stirling_remainder(a)
+    return at_mean + (a - 1) * jnp.log(x / mean) - rate * (x - mean)
+
+
+def _log_weights(a: Array, rate: Array, nodes: Array) -> Array:
+    """Return the log weight of a Gamma variable at each of the `nodes`."""
     # The trapezoidal rule for xᵃ⁻¹, with its first interval and its end correction done exactly.
-    first = jnp.log(jnp.hstack([1 / (a * (a + 1)), 1 / (a + 1) + (a + 5) / 12]))
-    # A factor that is exponential in the node cancels out, and keeps the terms near 1.
-    rate = jax.lax.stop_gradient(scale * total / whole)[None, None]
-    peak = jax.lax.stop_gradient(jnp.maximum(a / rate, 1))
-    powers = jnp.hstack([first - (a - 1) * jnp.log(peak), (a - 1) * jnp.log(nodes[:, 2:] / peak)])
-    logs = jnp.where(used, powers - rate * (nodes - peak), jnp.where(nodes == 0, 0, -jnp.inf))
-    return logs - jax.lax.stop_gradient(logs.max(axis=1, keepdims=True))
+    first, second = rate - jnp.log(a * (a + 1)), jnp.log(1 / (a + 1) + (a + 5) / 12)
+    logs = _log_gamma_density(a, rate, jnp.maximum(nodes, 1).astype(a.dtype))
+    logs += jnp.where(nodes == 0, first, jnp.where(nodes == 1, second, 0))
+    return jnp.where(nodes < 0, _NOTHING, logs)
 
 
-def _total_weight(weights: Array, n_nodes: Array) -> Array:
-    """Return the weight of all the compositions, (K,)."""
-    lags = np.subtract.outer(*[np.arange(weights.shape[1], dtype=np.int32)] * 2)
+def _log_excess(a: Array, rate: Array) -> Array:
+    """Return the log of the sum of all the weights, which is 0 unless few nodes hold them."""
+    first = jnp.maximum(a / rate - _SUMMED_NODES / 2, 0).astype(jnp.int32)
+    nodes = first[None] + _count(_SUMMED_NODES).reshape(-1, *[1] * a.ndim)
+    reach = (4 * jnp.sqrt(a) + 4) / rate
+    covered = jnp.clip(2 - 4 * reach / _SUMMED_NODES, 0, 1)
+    return covered * jax.nn.logsumexp(_log_weights(a[None], rate[None], nodes), axis=0)
 
-    def convolve(total: Array, part: Array) -> tuple[Array, None]:
-        return (jnp.where(lags[..., None] >= 0, part[abs(lags)], 0) * total[None]).sum(axis=1), None
 
-    return jax.lax.scan(convolve, weights[0], weights[1:])[0][n_nodes]
-
-
-def _log_cell_weights(logs: Array, nodes: Array, rows: GridRows) -> Array:
-    """Return the log weight of the compositions in each cell, (K, B), for `nodes`, (d, B)."""
-    size, d = len(rows.masks) - 1, len(nodes)
-    offsets = np.arange(2 * size + 1, dtype=np.int32)[None, :, None]
-    windows = logs[np.arange(d, dtype=np.int32)[:, None, None], nodes[:, None] + offsets].mT
-    floor = float(np.finfo(logs.dtype).tiny) ** 0.5
-    tops = jax.lax.stop_gradient(windows.max(axis=1, initial=-1e30))
-    places = size + rows.starts[None] + offsets[0, : size + 1]
-    weights = jnp.exp(windows - tops[:, None])[:, places] * rows.masks[None, ..., None, None]
+def _weigh_sums(weights: Array, sums: Array) -> Array:
+    """Return the weight, (L, C, K, B), with which the parts' rises add up to `sums`, (L, C, B)."""
+    size, sums = weights.shape[1] - 1, sums[:, :, None]
+    if len(weights) >= _MAX_CONVOLVED:
+        rises = np.arange(size + 1, dtype=weights.dtype).reshape(1, -1, 1, 1, 1)
+        masses = jnp.maximum(weights.sum(axis=1), np.finfo(weights.dtype).eps)
+        means, squares = ((weights * rises**power).sum(axis=1) / masses for power in (1, 2))
+        # The least variance gives a sum that is certain the probability 1.
+        variance = jnp.hypot((squares - means**2).sum(axis=0), 0.5 / np.pi)
+        scale = jnp.log(masses).sum(axis=0) - jnp.log(variance) / 2 - HALF_LOG_TWO_PI
+        misses = sums.astype(weights.dtype) - means.sum(axis=0)[None]
+        return jnp.exp(scale[None] - misses**2 / (2 * variance[None]))
 
     def convolve(total: Array, part: Array) -> tuple[Array, None]:
         padded = jnp.pad(total, ((size, 0), (0, 0), (0, 0), (0, 0)))
         terms = (padded[size - s :][: len(total)] * part[s][None] for s in range(size + 1))
         return sum(terms, jnp.zeros_like(total)), None
 
-    # The last part is whatever the others leave, so it needs no whole convolution.
-    length = (d - 1) * size + 1
+    length = len(weights) * size + 1
     first = jnp.pad(weights[0], ((0, length - size - 1), (0, 0), (0, 0), (0, 0)))
-    others = jax.lax.scan(convolve, first, weights[1:-1])[0]
-    wanted = rows.n_nodes - nodes.sum(axis=0, dtype=jnp.int32)[None] - d * rows.starts[:, None]
-    left = (wanted[None] - offsets[0, : size + 1, None])[:, :, None]
-    found = jnp.take_along_axis(others, left.clip(0, length - 1), axis=0)
-    boxes = (jnp.where((left >= 0) & (left < length), found, 0) * weights[-1]).sum(axis=0)
-    cells = dot(rows.signs, boxes.reshape(len(boxes), -1)).reshape(boxes.shape[1:])
-    return tops.sum(axis=0) + jnp.log(jnp.maximum(cells, floor))
+    totals = jax.lax.scan(convolve, first, weights[1:])[0]
+    found = jnp.take_along_axis(totals, sums.clip(0, length - 1), axis=0)
+    return jnp.where((sums >= 0) & (sums < length), found, 0)

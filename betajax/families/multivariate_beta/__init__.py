@@ -1,7 +1,6 @@
 """The multivariate Beta distribution of Olkin and Liu."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +23,6 @@ from betajax.families.core.continuous_encoder import Logs
 from betajax.families.core.draws import log_gamma
 from betajax.families.core.joint import JointEncoder, JointFamily, JointFeatures, Slopes
 from betajax.families.core.layouts import Layout, against_the_rest
-from betajax.families.core.marked_rows import zero_unless
 from betajax.families.core.shapes import MAX_SHAPE, MIN_SHAPE
 from betajax.families.inflated import Inflated
 from betajax.families.multivariate_beta import wide_cells
@@ -79,9 +77,9 @@ class MultivariateBetaEncoder(JointEncoder):
         return wide_cells.find_wide_levels(x, cells)
 
     def search_flags(self, encoding: Encoding) -> DataFlags | None:
-        """With many columns, search without the integral, which costs more and matters less."""
+        """With many columns or levels, search without the integral, which then costs too much."""
         cells, flags = encoding
-        if not flags.wide or len(cells.step) <= _FEW_COLUMNS:
+        if not flags.wide or (len(cells.step) <= _FEW_COLUMNS and cells.grid is None):
             return None
         return dataclasses.replace(flags, wide=False, levels=None)
 
@@ -113,7 +111,7 @@ class MultivariateBetaEncoder(JointEncoder):
             missing,
             absent=_with_shared(cells.varies[:, None] & ~narrow),
             slopes=_slopes(columns, narrow, encoding) if flags.ties else None,
-            wide_cells=wide_cells.describe_wide_cells(codes, rates, encoding),
+            wide_cells=wide_cells.WideCells(codes, rates),
         ), offsets
 
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
@@ -205,15 +203,27 @@ class MultivariateBeta(JointFamily):
         """Leave the absent parts out of the sum of the shapes."""
         return lgamma(present) - lgamma(absent + present)
 
-    def corrections(self, shapes: Array, features: JointFeatures, like: Array) -> Array:
+    def tabulate(self, shapes: Array, encoding: Encoding) -> wide_cells.CellTable | None:
+        """Tabulate the wide cells."""
+        if not encoding.flags.wide:
+            return None
+        return wide_cells.tabulate_wide_cells(shapes, jax.lax.stop_gradient(encoding))
+
+    def corrections(
+        self, shapes: Array, table: PyTree, features: JointFeatures, like: Array
+    ) -> Array:
         """Add the probability of the wide cells."""
-        total, wide = super().corrections(shapes, features, like), features.wide_cells
+        total, wide = super().corrections(shapes, table, features, like), features.wide_cells
         if wide is None or features.absent is None:
             return total
-        integrate = functools.partial(
-            wide_cells.integrate_wide_cells, shapes, features.absent, wide, like
-        )
-        return total + zero_unless((wide.codes >= 0).any(), integrate, like)
+        return total + wide_cells.integrate_wide_cells(shapes, table, features.absent, wide, like)
+
+    def variances_within_rows(self, params: np.ndarray) -> np.ndarray:
+        """Allow for what the other columns show of G₀."""
+        shapes = np.maximum(params, 1)
+        own, total = shapes[:, :-1], shapes.sum(axis=1, keepdims=True)
+        means = own / (own + shapes[:, -1:])
+        return (means * (1 - means)) ** 2 * (1 / own + 1 / (total - own))
 
     def describe_constants(self, params: Array, cells: Cells) -> Array:
         """Give a constant column the shape that puts its mean on its value."""

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
-from betajax.cells.geometry import COARSE_STEP, classify, edge_widths
-from betajax.cells.levels import NO_LEVEL
+from betajax.cells.geometry import COARSE_STEP, classify, coarse_columns, edge_widths
+from betajax.cells.levels import NO_LEVEL, find_levels
 from betajax.families.core.marked_rows import on_marked_rows, zero_unless
 from betajax.families.multivariate_beta.gamma_integral import OPEN, log_gamma_mass
 from betajax.runtime.arrays import dot
@@ -36,10 +36,14 @@ class WideCells(NamedTuple):
 
     codes: Array  # (d, B): each value's cell, or −1 if it is not wide.
     rates: Array  # (B,): 1 + Σ x/(1 − x) over the other values, which is the rate of G₀ given them.
-    ends: Array  # (2, d, C): the logits of the cells' ends.
-    log_widths: Array  # (d, C)
-    places: Array  # (Q,): the nodes, from 0 to 1 over the bulk of log G₀.
+
+
+class CellTable(NamedTuple):
+    """The wide cells under K components, at Q nodes in log G₀."""
+
+    logs: Array  # (K, Q): the nodes.
     log_spacings: Array  # (Q,)
+    log_densities: Array  # (1 + C, d, K, Q): each cell's, given G₀, after 0 for no cell.
 
 
 def _even_steps(cells: Cells) -> AnyArray:
@@ -51,6 +55,8 @@ def _even_steps(cells: Cells) -> AnyArray:
 
 def find_wide_levels(x: AnyArray, cells: Cells) -> AnyArray | None:
     """Return the inner values whose cells are wide, (d, L), or None if there are none."""
+    if cells.grid is not None:
+        return jax.lax.stop_gradient(find_levels(x, None, cells))
     xp, step = namespace(cells), _even_steps(cells)
     counts = np.arange(1, _HALF_STEPS + 1, dtype=step.dtype)[None]
     levels = 1 - counts * step / 2
@@ -88,73 +94,81 @@ def code_wide_cells(columns: Array, encoding: Encoding) -> Array:
     zero, one = jnp.unstack(edges, axis=1)
     codes = jnp.where(one, np.int32(1), np.int32(-1))
     if levels is not None:
-        reach = _TOLERANCE * cells.step[:, None, None]
-        matches = jnp.abs(columns[:, None] - levels[..., None]) < reach
-        found = 2 + jax.lax.argmax(matches, 1, jnp.int32)
-        codes = jnp.where(inside & matches.any(axis=1), found, codes)
+        reach = _TOLERANCE * cells.step[:, None]
+        places = jax.vmap(jnp.searchsorted)(levels, columns - reach).clip(max=levels.shape[1] - 1)
+        found = jnp.abs(jnp.take_along_axis(levels, places, axis=1) - columns) < reach
+        codes = jnp.where(inside & found, 2 + places.astype(jnp.int32), codes)
     # A narrow cell at zero has a cheaper term, which holds only beside all the other columns.
     absent = (codes >= 0) | (cells.varies[:, None] & ~observed)
-    integrated = (absent | (zero & (cells.width[:, :1] > COARSE_STEP / 2))).any(axis=0)
+    wide_zero = (cells.width[:, :1] > COARSE_STEP / 2) | coarse_columns(cells)[:, None]
+    integrated = (absent | (zero & wide_zero)).any(axis=0)
     return jnp.where(zero & integrated[None], 0, codes)
 
 
-def describe_wide_cells(codes: Array, rates: Array, encoding: Encoding) -> WideCells:
-    """Add the cells' ends, and nodes that are as close as the columns together need."""
+def _cell_ends(encoding: Encoding) -> tuple[Array, Array, Array]:
+    """Return the logits of the cells' ends, (C, 2, d), their widths, (C, d), and which occur."""
     cells, flags = encoding
-    widths = edge_widths(cells)
+    widths = edge_widths(cells).T
     cuts = jnp.log(widths) - jnp.log1p(-widths)
-    outer = jnp.full_like(cuts[:, 0], OPEN)
-    ends = jnp.stack([jnp.stack([-outer, -cuts[:, 1]], 1), jnp.stack([cuts[:, 0], outer], 1)])
-    if flags.levels is not None:
-        in_use = (flags.levels < 1) & (cells.step[:, None] > 0)
-        step = jnp.where(in_use, _even_steps(cells), 0.5)
-        sides = np.array([-1, 1], step.dtype)[:, None, None]
-        x = jnp.where(in_use, flags.levels, 0.5)[None] + sides * step[None] / 2
-        inner = jnp.minimum(x, 1 - x) > 0.01 * step[None]
-        logits = jnp.where(inner, jax.scipy.special.logit(jnp.where(inner, x, 0.5)), sides * OPEN)
-        ends, widths = jnp.concatenate([ends, logits], axis=2), jnp.hstack([widths, step])
+    outer = jnp.full_like(cuts[0], OPEN)
+    ends = jnp.stack([jnp.stack([-outer, cuts[0]]), jnp.stack([-cuts[1], outer])])
+    occur = (cells.reach > 0).any(axis=0) if flags.edges_in_cells else jnp.full(2, flags.edges)
+    if flags.levels is None:
+        return ends, widths, occur
+    levels = flags.levels.T
+    in_use = (levels < 1) & (cells.step[None] > 0)
+    step = jnp.where(in_use, _even_steps(cells).T, 0.5)
+    sides = np.array([-1, 1], step.dtype)[None, :, None]
+    x = jnp.where(in_use, levels, 0.5)[:, None] + sides * step[:, None] / 2
+    inner = jnp.minimum(x, 1 - x) > 0.01 * step[:, None]
+    logits = jnp.where(inner, jax.scipy.special.logit(jnp.where(inner, x, 0.5)), sides * OPEN)
+    return jnp.vstack([ends, logits]), jnp.vstack([widths, step]), jnp.r_[occur, in_use.any(axis=1)]
 
-    n_even = math.ceil(29 * max(len(codes), 3) ** 0.5) * (2 if flags.exact else 1)
-    counts = np.arange(-_TAIL_NODES, n_even)
+
+def tabulate_wide_cells(shapes: Array, encoding: Encoding) -> CellTable:
+    """Tabulate the cells, on nodes that are as close as the columns together need."""
+    own = jnp.where(shapes[:, :-1] > 0, shapes[:, :-1], 1).T[..., None]
+    n_even = math.ceil(29 * max(len(own), 3) ** 0.5) * (2 if encoding.flags.exact else 1)
+    counts = np.arange(-_TAIL_NODES, n_even, dtype=shapes.dtype)
     tail = np.exp(-_TAIL_GROWTH * counts)
-    nodes = (counts - tail) / (n_even - 1), np.log1p(_TAIL_GROWTH * tail)
-    return WideCells(codes, rates, ends, jnp.log(widths), *(v.astype(rates.dtype) for v in nodes))
-
-
-def integrate_wide_cells(shapes: Array, absent: Array, wide: WideCells, like: Array) -> Array:
-    """Return the log of the mean density over each row's wide cells, given its other values."""
-    own = jnp.where(shapes[:, :-1] > 0, shapes[:, :-1], 1)
-    logs = _place_nodes(shapes, wide.ends[0, :, 1], wide.places)
-    blank = jnp.zeros((own.shape[1], *logs.shape), logs.dtype)
+    cells = _cell_ends(encoding)
+    logs = _place_nodes(shapes, cells[0][1, 0], (counts - tail) / (n_even - 1))
+    blank = jnp.zeros((len(own), *logs.shape), logs.dtype)
 
     def tabulate(cell: tuple[Array, Array, Array]) -> Array:
-        code, ends, log_widths = cell
+        ends, widths, occurs = cell
 
         def log_mean_densities() -> Array:
             moved = ends[..., None, None] + logs[None, None]
-            masses = log_gamma_mass(*jnp.broadcast_arrays(own.T[..., None], *moved))
-            return masses - log_widths[:, None, None]
+            masses = log_gamma_mass(*jnp.broadcast_arrays(own, *moved))
+            return masses - jnp.log(widths)[:, None, None]
 
-        return zero_unless((wide.codes == code).any(), log_mean_densities, blank)
+        return zero_unless(occurs, log_mean_densities, blank)
 
-    n_cells = wide.log_widths.shape[1]
-    by_cell = np.arange(n_cells, dtype=np.int32), jnp.moveaxis(wide.ends, 2, 0), wide.log_widths.T
-    table = jax.lax.map(tabulate, by_cell).swapaxes(0, 1).reshape(-1, logs.size)
+    table = jnp.concatenate([blank[None], jax.lax.map(tabulate, cells)])
+    return CellTable(logs, jnp.log1p(_TAIL_GROWTH * tail), table)
+
+
+def integrate_wide_cells(
+    shapes: Array, table: CellTable, absent: Array, wide: WideCells, like: Array
+) -> Array:
+    """Return the log of the mean density over each row's wide cells, given its other values."""
+    logs, log_spacings, log_densities = table
 
     def integrate(rows: tuple[Array, Array, Array]) -> Array:
         codes, rates, present = rows
-        cells = jax.nn.one_hot(codes.T, n_cells, dtype=table.dtype)
-        terms = dot(cells.reshape(len(rates), -1), table).reshape(-1, *logs.shape)
+        columns = np.arange(len(codes), dtype=np.int32)[:, None]
+        terms = log_densities.at[codes + 1, columns].get(mode="promise_in_bounds").sum(axis=0)
         # The distribution of G₀ is normalised over the nodes, so no error can add probability.
-        given = dot(present.T, shapes.T)[..., None] * logs[None] + wide.log_spacings[None, None]
+        given = dot(present.T, shapes.T)[..., None] * logs[None] + log_spacings[None, None]
         given -= rates[:, None, None] * jnp.exp(logs)[None]
         return (jax.nn.logsumexp(given + terms, axis=2) - jax.nn.logsumexp(given, axis=2)).T
 
-    rows = wide.codes, wide.rates, (~absent).astype(table.dtype)
+    rows = wide.codes, wide.rates, (~absent).astype(shapes.dtype)
     return on_marked_rows(integrate, (wide.codes >= 0).any(axis=0), rows, like)
 
 
-def _place_nodes(shapes: Array, highest_logits: Array, places: Array) -> Array:
+def _place_nodes(shapes: Array, highest_logits: Array, places: np.ndarray) -> Array:
     """Return nodes, (K, Q), over the values of log G₀ that are not rare and not all ones."""
     own, shared = shapes[:, :-1], shapes[:, -1]
     depth = 16 / shared
