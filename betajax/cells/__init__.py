@@ -37,8 +37,9 @@ class Cells(NamedTuple):
         For a column of fractions k/n with varying n, the number of steps to which it is rounded,
         and 0 for the others.
     grid : (2,) or None
-        For compositions on a coarse grid, the number of steps in the whole, and then 1 if the
-        rounding kept each row's sum, or 0 if the parts were rounded separately.
+        The number of steps in the whole, and then 1 if the rounding kept the sums of compositions,
+        or else 0. With it, a family with dependent columns integrates over every rounded cell. It
+        is set for compositions on a coarse grid, and by a fit that finds a narrow component.
     """
 
     bounds: AnyArray

@@ -23,6 +23,7 @@ from betajax.fitting.point_masses import (
     with_masses,
 )
 from betajax.fitting.problem import Problem, encode
+from betajax.fitting.refinement import refine
 from betajax.fitting.result import FitResult, finalise, publish, trim
 from betajax.fitting.search.relabelling import contradicts_labels
 from betajax.fitting.search.stages import search
@@ -68,6 +69,8 @@ def solve_best(key: Array, inputs: Inputs, callback: Callback | None) -> Solved:
     rivals = solve_rivals(_in_slots(inputs), lambda each: solve(key, each, encode(each), callback))
     model, result = shortest_message(rivals)
     result = publish(trim(result, len(inputs.constraints.active)))
+    if finer := refine(inputs, result.mixture):
+        return solve_best(key, finer, callback)
     return model._replace(constraints=inputs.constraints), result
 
 

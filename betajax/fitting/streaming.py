@@ -21,6 +21,7 @@ from betajax.fitting.inputs import Inputs, as_resolution, validate, with_piles
 from betajax.fitting.options import FitOptions
 from betajax.fitting.point_masses import with_masses
 from betajax.fitting.problem import encode
+from betajax.fitting.refinement import refine
 from betajax.fitting.result import FitResult, finalise, publish
 from betajax.fitting.solve import reach_maximum, solve_best
 from betajax.fitting.survey import Survey, read_chunks, survey
@@ -45,6 +46,11 @@ def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOption
         inputs = with_masses(inputs, None)
     else:
         inputs = solve_best(key, inputs, options.callback)[0]
+    problem = encode(inputs)
+    state, sort = reach_maximum(key, inputs, problem, options.callback)
+    if finer := refine(inputs, state.iterate.mixture):
+        inputs, problem = finer, encode(finer)
+        state, sort = reach_maximum(key, inputs, problem, options.callback)
     devices = options.devices or [None]
     dtype, flags, placement = seen.rows.dtype, inputs.encoding.flags, Placement.over(devices)
 
@@ -61,8 +67,6 @@ def fit_chunks(key: Array, chunks: Chunks, n_components: int, options: FitOption
         visit = functools.partial(over_devices, placement, to_host(mixture), function=function)
         return add_on_host((visit(piece, flags) for piece in checked_pieces()), dtype)
 
-    problem = encode(inputs)
-    state, sort = reach_maximum(key, inputs, problem, options.callback)
     state = transfer(state, dtype.type(seen.total_weight / seen.weights.sum()))
     problem = problem._replace(offset=np.zeros((), dtype))  # These passes include it.
     expect = functools.partial(add_up, expect_rows, flags=flags)

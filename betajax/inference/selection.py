@@ -20,6 +20,7 @@ from betajax.fitting.inputs import Inputs, validate
 from betajax.fitting.options import Callback, FitOptions
 from betajax.fitting.point_masses import score, solve_rivals, unless_degenerate, with_masses
 from betajax.fitting.problem import encode
+from betajax.fitting.refinement import refine
 from betajax.fitting.result import FitResult, publish, trim
 from betajax.fitting.solve import solve
 from betajax.mixture.slots import loose_slots
@@ -139,10 +140,11 @@ def _sweep(
     criterion: str,
     patience: int | None,
     options: FitOptions,
+    inputs: Inputs | None = None,
 ) -> Selection:
     # A sweep that may stop early pays for large shapes only if it reaches them.
     slots = [max(sizes) if patience is None else min(max(sizes), loose_slots(k)) for k in sizes]
-    inputs = validate(x, slots[0], options, sweep=True)
+    inputs = inputs or validate(x, slots[0], options, sweep=True)
     plain = encode(with_masses(inputs, None))
     prior = with_laplace_prior(options).prior(inputs.unit.dtype)
 
@@ -182,6 +184,8 @@ def _sweep(
         if patience is not None and len(tried) - 1 - best >= patience:
             break
     _, fits, scores, values = zip(*tried, strict=True)
+    if finer := refine(inputs, fits[best].mixture):
+        return _sweep(key, x, sizes, criterion, patience, options, finer)
     table, losses = Criteria(*np.array(scores).T), np.array(values) if criterion == "cv" else None
     return Selection(fits[best], sizes[best], sizes[: len(fits)], fits, table, losses)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
-from betajax.cells.levels import has_narrow_component
+from betajax.cells.levels import beta_variances, has_narrow_component
 from betajax.families.beta import AveragedBeta
 from betajax.families.copula import gaussian, normal_scores
 from betajax.families.copula.costs import CopulaCosts
@@ -161,6 +161,11 @@ class CopulaBeta(Family):
         """Tell in which rounded columns some component is only a few steps wide."""
         return has_narrow_component(params.shapes, cells)
 
+    def variances_within_rows(self, params: CopulaParams) -> np.ndarray | None:
+        """Shrink each margin's variance as the other scores shrink that of its score."""
+        precisions = np.linalg.inv(params.correlation).diagonal(axis1=1, axis2=2)
+        return beta_variances(np.maximum(params.shapes, 1)) / precisions
+
     def averaged(self) -> Family:
         """Return the form that maximises the lower bound."""
         return AveragedCopulaBeta(self.shrinkage)
@@ -270,6 +275,9 @@ class AveragedCopulaBeta(CopulaBeta):
         """Predict from points in every column."""
         return False
 
+    def variances_within_rows(self, params: CopulaParams) -> None:
+        """Return None, since no cell is ever integrated."""
+
 
 class IntervalCopulaBeta(CopulaBeta):
     """`CopulaBeta` for rows of `Intervals`."""
@@ -278,6 +286,9 @@ class IntervalCopulaBeta(CopulaBeta):
 
     def inflated(self) -> None:
         """Return None, since intervals have no piles."""
+
+    def variances_within_rows(self, params: CopulaParams) -> None:
+        """Return None, since every interval is integrated."""
 
     def as_shown(self, params: CopulaParams, cells: Cells) -> tuple[Family, CopulaParams, None]:
         """Return `CopulaBeta`."""

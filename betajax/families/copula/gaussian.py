@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from betajax.families.copula.normal_scores import normal_tail
-from betajax.families.core.marked_rows import on_marked_rows, zero_unless
+from betajax.families.core.marked_rows import on_marked_rows
 
 ABSENT = 2
 """Marks a missing value among the sides of a row."""
@@ -86,12 +86,9 @@ def censored_log_copula(dependence: Dependence, edges: Edges, scores: Array, sid
         return _integrate(dependence, edges, scores, sides)
     # Censored rows cost several times more, so a block without any must not pay for them.
     censored, plain = sides.any(axis=0), log_copula(dependence, scores)
-
-    def integrate() -> Array:
-        rows = scores, sides
-        return on_marked_rows(lambda r: _integrate(dependence, edges, *r), censored, rows, plain)
-
-    return jnp.where(censored[None], zero_unless(censored.any(), integrate, plain), plain)
+    rows = scores, sides
+    bound = on_marked_rows(lambda r: _integrate(dependence, edges, *r), censored, rows, plain)
+    return jnp.where(censored[None], bound, plain)
 
 
 def _integrate(dependence: Dependence, edges: Edges, scores: Array, sides: Array) -> Array:

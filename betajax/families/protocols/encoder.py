@@ -70,6 +70,11 @@ class Encoder(Static, abc.ABC):
         """Return `cells` in which any columns of fractions k/n with varying n are coarsened."""
         return cells
 
+    def with_grid(self, x: np.ndarray, weights: np.ndarray, cells: Cells) -> Cells:
+        """Return `cells` with the `grid` that makes the family integrate over all rounded cells."""
+        finest = cells.step.min(where=cells.step > 0, initial=1)
+        return cells._replace(grid=np.array([round(1 / finest), 0], x.dtype))
+
     def fill_implied(self, x: AnyArray, cells: Cells) -> AnyArray | None:
         """Return `x` with any missing values that their rows imply, for finding the edge cells."""
         return None
