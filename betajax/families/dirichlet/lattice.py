@@ -5,6 +5,7 @@ in which a composition weighs the product of its parts' weights. The weight of a
 in a box is then a convolution, so the work grows only with the square of the number of parts.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Encoding
+from betajax.data.batch import DataFlags
 from betajax.families.core.marked_rows import on_marked_rows
 from betajax.runtime.arrays import dot
 from betajax.special.gamma import HALF_LOG_TWO_PI, stirling_remainder
@@ -22,11 +24,11 @@ MAX_STEPS = 20
 FEW_STEPS = 10
 """With fewer, each step is divided more finely."""
 
-_MAX_CONVOLVED = 16
-"""The sum of more parts is taken to be normal."""
+_MAX_CONVOLVED, _MAX_CONVOLVED_FINE = 16, 6
+"""The sum of more parts is taken to be normal, which it is sooner on a fine grid."""
 _TOLERANCE = 0.02
 """A value within this share of a step from the grid lies on it."""
-_CHUNK_SIZE = 2**21
+_CHUNK_SIZE = 2**19
 _SUMMED_NODES = 256
 _NOTHING = -1e30
 
@@ -48,6 +50,7 @@ class GridRows(NamedTuple):
     missing: Array | None  # (d, B)
     n_nodes: Array  # The node that stands for the whole.
     boxes: Boxes
+    flags: DataFlags
 
 
 def on_grid(x: Array, n_steps: Array) -> Array:
@@ -73,11 +76,13 @@ def place_on_lattice(x: Array, encoding: Encoding) -> GridRows:
         x, missing = jnp.where(known, rest, x), missing & ~known
     marked = on_grid(x, n_steps) & (keeps_sum(x, n_steps) | (closed == 0) | missing.any(axis=1))
     marked &= (used | (x == 0)).all(axis=1)
-    size = 6 if flags.rough else 20 if flags.few_levels or flags.wide else 10
+    # Narrow components need many nodes, unless the boxes for kept sums make those too costly.
+    finely = flags.wide and (not flags.closed or x.shape[1] > _MAX_CONVOLVED_FINE)
+    size = 6 if flags.rough else 20 if flags.few_levels or finely else 10
     nodes = jnp.where(marked[None], (2 * n_steps * x.T).round(), 0).astype(jnp.int32) * (size // 2)
     n_nodes = size * n_steps.round().astype(jnp.int32)
     boxes = _boxes(size, closed if flags.closed else None, x.dtype)
-    return GridRows(marked, nodes, missing.T if flags.missing else None, n_nodes, boxes)
+    return GridRows(marked, nodes, missing.T if flags.missing else None, n_nodes, boxes, flags)
 
 
 def _boxes(size: int, closed: Array | None, dtype: np.dtype) -> Boxes:
@@ -101,6 +106,8 @@ def _boxes(size: int, closed: Array | None, dtype: np.dtype) -> Boxes:
 def log_cell_densities(shapes: Array, rows: GridRows, like: Array) -> Array:
     """Return each marked row's log cell probability over a step's volume, (K, B). Others get 0."""
     size, (k, d) = len(rows.boxes.masks) - 1, shapes.shape
+    fine = rows.flags.wide and not rows.flags.few_levels
+    normal = d > (_MAX_CONVOLVED_FINE if fine else _MAX_CONVOLVED)
     whole = rows.n_nodes.astype(shapes.dtype)
     # The lattice cannot show a narrower component, and the sums would underflow for one.
     shapes *= jnp.minimum(whole**2 / 4 / shapes.sum(axis=1, keepdims=True), 1)
@@ -111,16 +118,13 @@ def log_cell_densities(shapes: Array, rows: GridRows, like: Array) -> Array:
     constant = (used.sum(axis=0, dtype=shapes.dtype) - 1) * log_steps
     constant -= _log_gamma_density(total, rate, whole)
 
-    def box_weights(nodes: Array, present: Array, boxes: Boxes) -> tuple[Array, Array]:
-        """Return the weights, (d, S + 1, C, K, B), and the log of their scale, (K, B)."""
+    def weigh(nodes: Array, present: Array, boxes: Boxes) -> tuple[Array, Array]:
+        """Return the weights in the windows, (d, W, K, B), and the log of their scale, (K, B)."""
         nodes = nodes[:, None, None] + boxes.window[None, :, None, None]
         logs = _log_weights(own[:, None], rate[None, None], nodes) - excess[:, None]
         logs = jnp.where(present[:, None], logs, jnp.where(nodes == 0, 0, _NOTHING))
         tops = jax.lax.stop_gradient(logs.max(axis=1))
-        weights = jnp.exp(logs - tops[:, None])[:, boxes.places]
-        weights *= boxes.masks[None, ..., None, None]
-        sums = jax.lax.stop_gradient(weights.sum(axis=1).max(axis=1))
-        return weights / sums[:, None, None], (tops + jnp.log(sums)).sum(axis=0)
+        return jnp.exp(logs - tops[:, None]), tops.sum(axis=0)
 
     def left_over(nodes: Array, boxes: Boxes) -> Array:
         """Return how many nodes the parts must rise above each box's corner, (C, B)."""
@@ -128,27 +132,32 @@ def log_cell_densities(shapes: Array, rows: GridRows, like: Array) -> Array:
         return rows.n_nodes - nodes.sum(axis=0, dtype=jnp.int32)[None] - d * corners[:, None]
 
     def complete(nodes: Array) -> Array:
-        weights, scale = box_weights(nodes, used, rows.boxes)
-        # The last part is whatever the others leave, so it needs no whole convolution.
-        left = left_over(nodes, rows.boxes)[None] - _count(size + 1)[:, None, None]
-        boxes = (_weigh_sums(weights[:-1], left) * weights[-1]).sum(axis=0)
+        (weights, scale), left = weigh(nodes, used, rows.boxes), left_over(nodes, rows.boxes)
+        if normal:
+            logs = _log_normal_sums(weights, rows.boxes, left[None])[0]
+            top = jax.lax.stop_gradient(logs.max(axis=0))
+            boxes, scale = jnp.exp(logs - top[None]), scale + top
+        else:
+            boxes = _weigh_sum(_in_boxes(weights, rows.boxes), left)
         cells = dot(rows.boxes.signs, boxes.reshape(len(boxes), -1)).reshape(boxes.shape[1:])
         return constant + scale + _floored_log(cells)
 
     def incomplete(chunk: tuple[Array, Array]) -> Array:
         # The missing parts make one, which takes up the rest wherever the others lie.
         (nodes, missing), box = chunk, _boxes(size, None, shapes.dtype)
-        weights, scale = box_weights(nodes, used & ~missing[:, None], box)
+        weights, scale = weigh(nodes, used & ~missing[:, None], box)
         rises, marks = _count(d * size + 1)[:, None, None], missing.astype(shapes.dtype)
+        if normal:
+            logs = _log_normal_sums(weights, box, rises)
+        else:
+            sums = _convolve_all(_in_boxes(weights, box))
+            logs = jnp.where(sums > 0, _floored_log(sums), _NOTHING)
         pooled = jnp.where(missing.any(axis=0)[None], dot(shapes, marks), 1)
         rest = _log_weights(pooled[None], rate[None], left_over(nodes, box)[None] - rises)
-        sums = _weigh_sums(weights, jnp.broadcast_to(rises, (len(rises), 1, nodes.shape[1])))[:, 0]
-        top = jax.lax.stop_gradient(jnp.where(sums > 0, rest, _NOTHING).max(axis=0))
-        cells = (sums * jnp.exp(jnp.where(sums > 0, rest - top[None], 0))).sum(axis=0)
-        scale += top - _log_excess(pooled, rate) + (1 - marks.sum(axis=0)[None]) * log_steps
-        return constant + scale + _floored_log(cells)
+        scale += (1 - marks.sum(axis=0)[None]) * log_steps - _log_excess(pooled, rate)
+        return constant + scale + jnp.maximum(jax.nn.logsumexp(logs[:, 0] + rest, axis=0), -1e4)
 
-    most = max(_CHUNK_SIZE // (k * d * min(d, _MAX_CONVOLVED) * rows.boxes.masks.size), 4)
+    most = max(_CHUNK_SIZE // (k * d * (4 * size if normal else d * rows.boxes.masks.size)), 4)
     if rows.missing is None:
         return on_marked_rows(complete, rows.marked, rows.nodes, like, most)
     gaps = rows.missing.any(axis=0)
@@ -189,26 +198,41 @@ def _log_excess(a: Array, rate: Array) -> Array:
     return covered * jax.nn.logsumexp(_log_weights(a[None], rate[None], nodes), axis=0)
 
 
-def _weigh_sums(weights: Array, sums: Array) -> Array:
-    """Return the weight, (L, C, K, B), with which the parts' rises add up to `sums`, (L, C, B)."""
-    size, sums = weights.shape[1] - 1, sums[:, :, None]
-    if len(weights) >= _MAX_CONVOLVED:
-        rises = np.arange(size + 1, dtype=weights.dtype).reshape(1, -1, 1, 1, 1)
-        masses = jnp.maximum(weights.sum(axis=1), np.finfo(weights.dtype).eps)
-        means, squares = ((weights * rises**power).sum(axis=1) / masses for power in (1, 2))
-        # The least variance gives a sum that is certain the probability 1.
-        variance = jnp.hypot((squares - means**2).sum(axis=0), 0.5 / np.pi)
-        scale = jnp.log(masses).sum(axis=0) - jnp.log(variance) / 2 - HALF_LOG_TWO_PI
-        misses = sums.astype(weights.dtype) - means.sum(axis=0)[None]
-        return jnp.exp(scale[None] - misses**2 / (2 * variance[None]))
+def _in_boxes(weights: Array, boxes: Boxes) -> Array:
+    """Return the weight of each part's rise above each box's corner, (d, S + 1, C, K, B)."""
+    return weights[:, boxes.places] * boxes.masks[None, ..., None, None]
 
-    def convolve(total: Array, part: Array) -> tuple[Array, None]:
-        padded = jnp.pad(total, ((size, 0), (0, 0), (0, 0), (0, 0)))
-        terms = (padded[size - s :][: len(total)] * part[s][None] for s in range(size + 1))
-        return sum(terms, jnp.zeros_like(total)), None
 
-    length = len(weights) * size + 1
-    first = jnp.pad(weights[0], ((0, length - size - 1), (0, 0), (0, 0), (0, 0)))
-    totals = jax.lax.scan(convolve, first, weights[1:])[0]
-    found = jnp.take_along_axis(totals, sums.clip(0, length - 1), axis=0)
-    return jnp.where((sums >= 0) & (sums < length), found, 0)
+def _weigh_sum(weights: Array, wanted: Array) -> Array:
+    """Return the weight, (C, K, B), with which the parts' rises add up to `wanted`, (C, B)."""
+    first, second = map(_convolve_all, jnp.split(weights, [len(weights) // 2]))
+    left = (wanted[None] - _count(len(second))[:, None, None])[:, :, None]
+    found = jnp.take_along_axis(first, left.clip(0, len(first) - 1), axis=0)
+    return (jnp.where((left >= 0) & (left < len(first)), found, 0) * second).sum(axis=0)
+
+
+def _convolve_all(weights: Array) -> Array:
+    """Return the weight of each sum of n parts' rises, (n·S + 1, …), from theirs, (n, S + 1, …)."""
+    return functools.reduce(_convolve, jnp.unstack(weights))
+
+
+def _convolve(long: Array, short: Array) -> Array:
+    # In rows that are one entry shorter, each row of the products moves one place further.
+    n, others = len(short), long.shape[1:]
+    products = jnp.pad(short[:, None] * long[None], [(0, 0), (0, n)] + [(0, 0)] * len(others))
+    return products.reshape(-1, *others)[:-n].reshape(n, -1, *others).sum(axis=0)
+
+
+def _log_normal_sums(weights: Array, boxes: Boxes, sums: Array) -> Array:
+    """Return the log weights, (L, C, K, B), of `sums` of rises, (L, C, B), from their moments."""
+    powers = (np.arange(len(boxes.masks)) ** np.arange(3)[:, None]).astype(weights.dtype)
+    picks = jax.nn.one_hot(boxes.places, len(boxes.window), dtype=weights.dtype)
+    picks = jnp.einsum("ms,sc,scw->mcw", powers, boxes.masks, picks, precision="highest")
+    masses, first, second = jnp.einsum("mcw,dwkb->mcdkb", picks, weights, precision="highest")
+    masses = jnp.maximum(masses, float(np.finfo(weights.dtype).tiny) ** 0.25)
+    means = first / masses
+    # The least variance gives a sum that is certain the probability 1.
+    variance = jnp.hypot((second / masses - means**2).sum(axis=1), 0.5 / np.pi)
+    scale = jnp.log(masses).sum(axis=1) - jnp.log(variance) / 2 - HALF_LOG_TWO_PI
+    misses = sums[:, :, None].astype(weights.dtype) - means.sum(axis=1)[None]
+    return scale[None] - misses**2 / (2 * variance[None])
