@@ -13,7 +13,7 @@ from betajax.cells.detection import STEP_ROWS
 from betajax.runtime.tracing import AnyArray, namespace
 
 _DENOMINATORS = np.arange(2, 41)
-_SPARSE_GRIDS = np.arange(2, 86)
+_SPARSE_GRIDS = np.arange(2, 71)
 """Written as whole percentages, these grids leave holes where fractions do."""
 _TWO_DECIMALS, _THREE_DECIMALS = 5.1e-3, 5.1e-4
 """The errors of fractions that were written with so few decimals."""

@@ -92,8 +92,8 @@ def _boxes(size: int, closed: Array | None, dtype: np.dtype) -> Boxes:
     signs = [jnp.ones((), dtype) if closed is None else 1 - closed]
     if closed is not None:
         # Otherwise the largest remainders were rounded up, so all the errors lie within one step of
-        # the greatest. For each place of that, take a box less the part that does not reach it.
-        for top, sign in [(1, closed), (0, -closed)]:
+        # the greatest. For each place of that, take the slope of a box's weight in its top node's.
+        for top, sign in [(0.625, 4 * closed), (0.375, -4 * closed)]:
             starts += range(-size, 0)
             masks += [np.r_[0.5, [1] * (size - 1), top]] * size
             signs += [sign] * size
