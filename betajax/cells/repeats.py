@@ -8,10 +8,14 @@ from betajax.data.batch import Batch
 _FEWEST_ROWS = 256
 _CELLS_PER_ROW = 8
 """A grid with more cells than this for each row is unlikely to have many repeats."""
+_LEFT_IF_COSTLY = 0.9
+"""Merging pays sooner where rows are integrated, since those near a bound repeat the most."""
+_MANY_ROWS = 2**15
+"""With fewer, that gain is not worth compiling for another number of rows."""
 
 
-def merge_repeats(batch: Batch, cells: Cells) -> Batch | None:
-    """Merge concrete rows in time linear in their number, or return None if over half are left."""
+def merge_repeats(batch: Batch, cells: Cells, costly: bool = False) -> Batch | None:
+    """Merge concrete rows in time linear in their number, or return None if too many are left."""
     x, weights, n = batch.x, batch.weights, batch.x.shape[0]
     rounded = cells.step > 0
     if n <= _FEWEST_ROWS or not rounded.any() or (cells.varies & ~rounded).any():
@@ -34,7 +38,7 @@ def merge_repeats(batch: Batch, cells: Cells) -> Batch | None:
     leaders[strays] = rows[strays]
     totals = np.bincount(leaders, weights)
     kept = np.flatnonzero(totals)
-    if 2 * len(kept) > n:
+    if len(kept) > n * (_LEFT_IF_COSTLY if costly and n > _MANY_ROWS else 0.5):
         return None
     kept = kept[np.argsort(places[kept], kind="stable")]
     return Batch(x[kept], totals[kept].astype(x.dtype))

@@ -18,7 +18,8 @@ from betajax.cells.geometry import (
     half_widths,
     has_coarse_column,
 )
-from betajax.data.batch import DataFlags
+from betajax.cells.repeats import merge_repeats
+from betajax.data.batch import Batch, DataFlags
 from betajax.data.blocks import SINGLE_BLOCK
 from betajax.families.beta import AveragedBetaEncoder
 from betajax.families.copula import score_tables
@@ -82,6 +83,10 @@ class CopulaEncoder(AveragedBetaEncoder):
         if flags.is_linear or flags.missing or flags.rough:
             return None
         return dataclasses.replace(flags, wide=False, coarse=False, rough=True)
+
+    def merge_repeats(self, batch: Batch, cells: Cells) -> Batch | None:
+        """Merge even a few repeats, since every row is costly."""
+        return merge_repeats(batch, cells, costly=True)
 
     def row_order(self, x: np.ndarray, encoding: Encoding) -> np.ndarray | None:
         """Put the rows with edge values last, so that few blocks have any."""

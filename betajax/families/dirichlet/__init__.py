@@ -57,7 +57,7 @@ class DirichletEncoder(JointEncoder):
         if may_hold(off):
             # Parts that were rounded separately may each be off by half a step.
             step = cells.step.max()
-            if flags.edges:
+            if flags.edges and may_hold(step == 0):
                 step = only_if(off.any() & (step == 0), lambda: _step_behind(x, cells), step)
             off &= (abs(sums - 1) > step * x.shape[1] / 2 + slack) | (sums == 0)
             # Counts and percentages are out of range too, but the sum's remedy is the right one.

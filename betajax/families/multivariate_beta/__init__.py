@@ -16,7 +16,8 @@ from betajax.cells.geometry import (
     has_coarse_column,
     mean_log_shift,
 )
-from betajax.data.batch import DataFlags
+from betajax.cells.repeats import merge_repeats
+from betajax.data.batch import Batch, DataFlags
 from betajax.data.blocks import SINGLE_BLOCK
 from betajax.families.core.continuous import Natural
 from betajax.families.core.continuous_encoder import Logs
@@ -82,6 +83,10 @@ class MultivariateBetaEncoder(JointEncoder):
         if not flags.wide or (len(cells.step) <= _FEW_COLUMNS and cells.grid is None):
             return None
         return dataclasses.replace(flags, wide=False, levels=None)
+
+    def merge_repeats(self, batch: Batch, cells: Cells) -> Batch | None:
+        """Merge even a few repeats beside ones."""
+        return merge_repeats(batch, cells, costly=may_hold(cells.reach[:, 1] > 0))
 
     def row_order(self, x: np.ndarray, encoding: Encoding) -> np.ndarray | None:
         """Put the rows nearest to 1 last, so that few blocks have wide cells."""
