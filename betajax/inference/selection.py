@@ -22,6 +22,7 @@ from betajax.fitting.options import Callback, FitOptions
 from betajax.fitting.pile_evidence import Evidence
 from betajax.fitting.point_masses import score, solve_rivals, unless_degenerate, with_masses
 from betajax.fitting.problem import encode
+from betajax.fitting.refinement import refine
 from betajax.fitting.result import FitResult, publish, trim
 from betajax.fitting.solve import solve
 from betajax.mixture.slots import loose_slots
@@ -151,6 +152,21 @@ def _sweep(
     # A sweep that may stop early pays for large shapes only if it reaches them.
     slots = [max(sizes) if patience is None else min(max(sizes), loose_slots(k)) for k in sizes]
     inputs = validate(x, slots[0], options, sweep=True)
+    compare = functools.partial(_compare, key, sizes, slots, criterion, patience, options)
+    selection = compare(inputs)
+    return compare(finer) if (finer := refine(inputs, selection.best.mixture)) else selection
+
+
+def _compare(
+    key: Array,
+    sizes: tuple[int, ...],
+    slots: list[int],
+    criterion: str,
+    patience: int | None,
+    options: FitOptions,
+    inputs: Inputs,
+) -> Selection:
+    """Fit the `sizes`, each in its number of `slots`, with any masses that may pay."""
     prior = with_laplace_prior(options).prior(inputs.unit.dtype)
     plain_problem = functools.cache(lambda: encode(with_masses(inputs, None)))
     plain_fits: dict[tuple[int, bool], FitResult] = {}
