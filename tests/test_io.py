@@ -200,3 +200,32 @@ def test_a_family_keeps_its_settings(tmp_path):
     loaded = bj.load(tmp_path / "copula.json")
     assert loaded.family == family
     np.testing.assert_array_equal(loaded.params.correlation, mixture.params.correlation)
+
+
+@pytest.mark.slow
+def test_an_estimator_goes_on_after_it_is_loaded(path):
+    x = np.random.default_rng(0).beta(2, 5, (1000, 2))
+    model = bj.BetaMixture(bounds=np.array([0, 1]), random_state=np.random.RandomState(0))
+    with pytest.raises(ValueError, match="not fitted"):
+        save(path, model)
+    save(path, model.fit(x, sample_weight=np.linspace(1, 2, 1000)))
+    loaded = load(path)
+    assert loaded.bic(x) == model.bic(x)
+    assert loaded.random_state.rand() == model.random_state.rand()
+    assert (loaded.partial_fit(x / 2).shapes_ == model.partial_fit(x / 2).shapes_).all()
+
+    document = json.loads(path.read_text())
+    for key, value in [("estimator", "Popen"), ("fit", {"os.system": {}}), ("parameters", 3)]:
+        path.write_text(json.dumps(document | {key: value}))
+        with pytest.raises(ValueError, match="malformed"):
+            load(path)
+
+
+def test_a_product_keeps_its_groups(path):
+    family = bj.Product(a=(Dirichlet(), [2, 0]), b=(bj.Categorical(prior_rows=2), [1]))
+    x = np.array([[0.25, 0, 0.75], [0.5, 1, 0.5], [0.75, 1, 0.25]] * 4)
+    cells = bj.find_cells(x, family=family)
+    assert cells.grid["a"][0] == 4
+    params = {"a": [[2, 3]], "b": [[[0.1, 0.9]]]}
+    assert_round_trip(path, Mixture(family, [1], params, cells))
+    assert json.loads(path.read_text())["version"] == 3

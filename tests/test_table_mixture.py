@@ -178,3 +178,22 @@ def test_the_criterion_finds_the_dependence(correlations, expected):
         ]
     )
     assert bj.TableMixture(2, random_state=0).fit(x).dependence_ == expected
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_column_of_mostly_zeros_gets_a_point_mass(tmp_path):
+    rng = np.random.default_rng(1)
+    debt = np.where(rng.random(N) < np.where(GROUP, 0.8, 0.2), 0, rng.gamma(8, 500, N))
+    frame = FRAME.assign(debt=debt)
+    model = bj.TableMixture("auto", "none", random_state=0).fit(frame)
+    assert model.n_components_ == 2
+    order = model.means_[:, 1].argsort()
+    np.testing.assert_allclose(model.point_masses_["debt", 0][order], [0.2, 0.8], atol=0.1)
+    assert (model.sample(2000)[0].debt == 0).mean() == pytest.approx((debt == 0).mean(), abs=0.04)
+    assert 0.15 < model.separation()["debt"] < 0.45
+    assert model.cdf(frame[:1].assign(debt=0))[0, 4] == pytest.approx((debt == 0).mean(), abs=0.01)
+    bj.save(tmp_path / "model.json", model)
+    loaded = bj.load(tmp_path / "model.json")
+    assert loaded.summary() == model.summary()
+    np.testing.assert_array_equal(loaded.selection_.criteria, model.selection_.criteria)

@@ -25,7 +25,8 @@ def refine(inputs: Inputs, mixture: Mixture) -> Inputs | None:
         return None
     # The old flags may know of rows that are not here, as in a fit over chunks.
     found, levels = encoder.find_flags(x, cells), encoder.find_levels(x, weights, cells)
-    flags = dataclasses.replace(flags, wide=found.wide, coarse=found.coarse, closed=found.closed)
+    renewed = {name: getattr(found, name) for name in ("wide", "coarse", "closed", "parts")}
+    flags = dataclasses.replace(flags, **renewed)
     encoding = Encoding(cells, flags.with_levels(levels))
     return inputs._replace(encoding=encoding, search_flags=encoder.search_flags(encoding))
 

@@ -53,7 +53,7 @@ def sample_with_masses(key: Array, mixture: Mixture, labels: Array, totals: Arra
     """Draw one row from each of the components that `labels`, (B,), name."""
     if mixture.masses is None:
         return mixture.family.sample_from(key, mixture.params, labels, totals)
-    return _moments(mixture).sample(key, labels)
+    return _moments(mixture).sample(key, labels, totals)
 
 
 def component_margins(mixture: Mixture) -> Margins:

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
+from betajax.cells.levels import beta_variances
 from betajax.mixture import Mixture
 from betajax.mixture.marginals import component_means
-from betajax.mixture.masses import unpiled_shares
+from betajax.mixture.masses import component_margins
 from betajax.mixture.separation import separation
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, to_host
@@ -50,12 +50,11 @@ def profiles(mixture: Mixture, n_columns: int) -> list[Profile]:
 @program
 def _moments(mixture: Mixture) -> tuple[AnyArray, AnyArray]:
     """Return the components' means and variances, (K, d), without any array of (K, d, d)."""
-    a, b = jnp.unstack(mixture.family.marginal_shapes(mixture.params), axis=-1)
+    weights, shapes, values, masses = component_margins(mixture)
     means, cells = component_means(mixture), mixture.cells
-    centres = (means - cells.low[None]) / cells.span[None]
-    variances = a / (a + b) * b / (a + b) / (a + b + 1) + (a / (a + b) - centres) ** 2
-    variances *= unpiled_shares(mixture)
-    if mixture.masses is not None:
-        offsets = cells.piles[None, ..., 0] - centres[..., None]
-        variances += (mixture.masses * offsets**2).sum(axis=-1)
+    centres = ((means - cells.low[None]) / cells.span[None])[..., None]
+    offsets = shapes[..., 0] / shapes.sum(axis=-1) - centres
+    variances = (weights * (beta_variances(shapes) + offsets**2)).sum(axis=-1)
+    if values is not None and masses is not None:
+        variances += (masses * (values[None] - centres) ** 2).sum(axis=-1)
     return means, variances * cells.span[None] ** 2

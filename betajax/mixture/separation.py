@@ -1,17 +1,22 @@
 """How well each column, on its own, tells the components apart."""
 
-import numpy as np
-from scipy.special import betainc, entr
+from typing import Any
 
+import jax
+import numpy as np
+from scipy.special import betainc, entr, expit
+
+from betajax.cells import Cells
 from betajax.data.arguments import refuse_traced
 from betajax.mixture import Mixture, check_mixture
-from betajax.mixture.masses import unpiled_shares
+from betajax.mixture.masses import component_margins
 from betajax.runtime.compiled import program
-from betajax.runtime.tracing import AnyArray, to_host
+from betajax.runtime.tracing import to_host
 
 _CUTS = np.linspace(-3.5, 3.5, 21)
 """A column is cut at so many standard deviations of each component's logit."""
 _BINS_AT_ONCE = 2**20
+_margins = program(component_margins)
 
 
 def separation(mixture: Mixture) -> np.ndarray:
@@ -46,18 +51,13 @@ def separation(mixture: Mixture) -> np.ndarray:
         information[j] = _information(weights, probabilities)
     numeric = np.setdiff1d(np.flatnonzero(mixture.cells.varies), list(categories))
     if len(numeric):
-        shapes = np.asarray(_marginal_shapes(mixture), float)
-        for columns in np.array_split(
-            numeric, len(numeric) * len(_CUTS) * k**2 // _BINS_AT_ONCE + 1
-        ):
-            information[columns] = _information(weights, _bin_columns(mixture, shapes, columns))
+        margins = jax.tree.map(lambda part: np.asarray(part, float), _margins(mixture))
+        n_bins = len(numeric) * len(_CUTS) * k * margins.weights[:, 0].size
+        for columns in np.array_split(numeric, min(n_bins // _BINS_AT_ONCE + 1, len(numeric))):
+            bins = _bin_columns(margins, mixture.cells.columns(columns), columns)
+            information[columns] = _information(weights, bins)
     entropy = entr(weights).sum()
     return (information / entropy).clip(0, 1) if entropy > 0 else np.zeros(d)
-
-
-@program
-def _marginal_shapes(mixture: Mixture) -> AnyArray:
-    return mixture.family.marginal_shapes(mixture.params)
 
 
 def _information(weights: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
@@ -66,23 +66,22 @@ def _information(weights: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     return overall - np.tensordot(weights, entr(probabilities).sum(axis=-1), 1)
 
 
-def _bin_columns(mixture: Mixture, shapes: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def _bin_columns(margins: Any, cells: Cells, columns: np.ndarray) -> np.ndarray:
     """Return each component's probability of the bins of some columns, (K, c, bins)."""
-    a, b = np.moveaxis(shapes[:, columns, :, None], 2, 0)
-    odds = (
-        a / b * np.exp((_CUTS * np.hypot(1 / a, 1 / b).clip(np.sqrt(1 / a + 1 / b))).clip(-99, 99))
-    )
-    cuts = np.hstack(odds / (1 + odds))
-    step, ends = mixture.cells.step[columns, None], mixture.cells.reach[columns]
-    grain = np.where(step > 0, step, 1)
+    weights, shapes = margins.weights[:, columns, :, None], margins.shapes[:, columns]
+    a, b = np.moveaxis((weights * shapes).sum(axis=2)[..., None] + 1e-30, 2, 0)
+    a, b = (shape / (weights.sum(axis=2) + 1e-30) for shape in (a, b))
+    spreads = np.maximum(np.hypot(1 / a, 1 / b), np.sqrt(1 / a + 1 / b))
+    cuts = np.hstack(expit(np.log(a / b) + _CUTS * spreads))
+    step, grain = cells.step[:, None], np.where(cells.step > 0, cells.step, 1)[:, None]
     cuts = np.where(step > 0, (np.floor(cuts / grain) + 0.5) * grain, cuts)
-    cuts = np.sort(cuts.clip(ends[:, :1], 1 - ends[:, 1:]))
-    shares = np.diff(betainc(a, b, cuts), prepend=0, append=1).clip(0)
-    if mixture.masses is None:
+    cuts = np.sort(cuts.clip(cells.reach[:, :1], 1 - cells.reach[:, 1:]))[:, None]
+    below = betainc(shapes[..., :1], shapes[..., 1:], cuts)
+    shares = (weights * np.diff(below, prepend=0, append=1).clip(0)).sum(axis=2)
+    if margins.masses is None:
         return shares
-    shares *= unpiled_shares(mixture)[:, columns, None]
     # A pile at an edge cannot be told from the rest of its cell. Others get a bin of their own.
-    masses, values = mixture.masses[:, columns], mixture.cells.piles[columns, :, 0]
+    masses, values = margins.masses[:, columns], margins.values[columns]
     shares[..., 0] += (masses * (values == 0)).sum(axis=-1)
     shares[..., -1] += (masses * (values == 1)).sum(axis=-1)
     return np.concatenate([shares, masses * (values % 1 > 0)], axis=-1)

@@ -73,7 +73,7 @@ class AbsentMoments(PiledMoments):
         values = jnp.broadcast_to(np.array([0, 1], a.dtype), masses.shape[1:])
         return Margins(present[..., None] * weights, shapes, values, masses)
 
-    def sample(self, key: Array, labels: Array) -> Array:
+    def sample(self, key: Array, labels: Array, total_count: Array | None) -> Array:
         """Draw the first part that is present, then the later ones, and then the shares."""
         p, (first_key, later_key, share_key) = self.absence, jax.random.split(key, 3)
         reached = (1 - p.cumprod(axis=1))[labels]

@@ -201,6 +201,15 @@ class Product(Family):
 
         return join(self.parts, [*self._each(ask, params).values()], axis=0)
 
+    def variances_within_rows(self, params: ByPart) -> np.ndarray | None:
+        """Gather those of the parts. A part that needs none has infinite ones."""
+        found = self._each(lambda p, own: p.family.variances_within_rows(own), params)
+        if all(variances is None for variances in found.values()):
+            return None
+        size = len(jax.tree.leaves(params)[0])
+        unneeded = {part.name: np.full((size, len(part.columns)), np.inf) for part in self.parts}
+        return join(self.parts, [unneeded[k] if v is None else v for k, v in found.items()])
+
     def inflated(self) -> Inflated | None:
         """Return the form with point masses, in which a piled value says nothing about others."""
         width = sum(len(part.columns) for part in self.parts)

@@ -95,6 +95,11 @@ class ProductEncoder(Encoder):
         pieces = [p.encoder.with_fractions(p.rows(x), repeats, p.cells(cells)) for p in self.parts]
         return join_cells(self.parts, pieces)
 
+    def with_grid(self, x: np.ndarray, weights: np.ndarray, cells: Cells) -> Cells:
+        """Ask each part."""
+        pieces = [p.encoder.with_grid(p.rows(x), weights, p.cells(cells)) for p in self.parts]
+        return cells._replace(grid=join_cells(self.parts, pieces).grid)
+
     def fill_implied(self, x: AnyArray, cells: Cells) -> AnyArray | None:
         """Ask each part."""
         filled = [p.encoder.fill_implied(p.rows(x), p.cells(cells)) for p in self.parts]
