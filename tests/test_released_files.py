@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import betajax as bj
@@ -45,3 +46,13 @@ def test_new_pickles_name_the_same_modules(family):
     released = (FIXTURES / f"{family}.pickle").read_bytes()
     for part in mixture, mixture.cells, mixture.family:
         assert type(part).__module__.encode() in released
+
+
+@pytest.mark.slow
+def test_a_saved_classifier_scores_as_it_did():
+    classifier = bj.load(FIXTURES / "release_0_7" / "classifier.json")
+    rows = {"noise": [np.nan, -535], "income": [9698, 28312], "home": [None, "owner"]}
+    scores = classifier.predict_joint_log_proba(pd.DataFrame(rows | {"married": False}))
+    np.testing.assert_allclose(scores, [[-11.221118, -23.554104], [-35.575204, -16.970775]], 1e-7)
+    assert classifier.classes_.tolist() == ["poor", "rich"]
+    assert classifier.estimators_[0].selection_.candidates == (1,)
