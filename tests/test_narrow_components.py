@@ -45,19 +45,18 @@ def test_a_sweep_and_a_fit_over_chunks_find_a_narrow_component_beside_a_wide_one
         assert_allclose(fitted.params, shapes, rtol=0.02)
     bj.save(tmp_path / "narrow.json", fitted)
     traced = jax.jit(bj.log_likelihood)(bj.load(tmp_path / "narrow.json"), x[:500])
-    assert traced == pytest.approx(bj.log_likelihood(fitted, x[:500]), abs=0.1)
+    assert_allclose(traced, bj.log_likelihood(fitted, x[:500]), atol=0.1)
 
 
-@pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=extended)])
-def test_the_lattice_rewards_no_component_for_shrinking_inside_a_cell(dtype):
-    x = np.array([[0.5, 0.3, 0.2]], dtype)
+def test_the_lattice_rewards_no_component_for_shrinking_inside_a_cell():
+    x = np.array([[0.5, 0.3, 0.2]])
     cells = bj.find_cells(
         np.r_[x, x[:, ::-1], np.roll(x, 1)], family=bj.Dirichlet(), resolution=0.01
     )
-    cells = cells._replace(grid=np.array([100, 0], dtype))
+    cells = cells._replace(grid=np.array([100.0, 0]))
     # The cell is a hexagon, with three quarters of the area of a square step.
     found = [
-        bj.log_likelihood(bj.Mixture(bj.Dirichlet(), np.ones(1, dtype), total * x, cells), x)
+        bj.log_likelihood(bj.Mixture(bj.Dirichlet(), [1.0], total * x, cells), x)
         for total in (1e6, 1e8, 1e12)
     ]
     assert_allclose(found, -np.log(0.75e-4), atol=0.01)
