@@ -125,7 +125,7 @@ class JointFamily(ContinuousFamily):
             return super().pull_back(coefficients, features, responsibilities)
         linear = super().pull_back(coefficients.linear, features.linear, responsibilities)
         _, backwards = jax.vjp(
-            lambda *terms: self.corrections(*terms, features, responsibilities),
+            lambda shapes, table: self.corrections(shapes, table, features, responsibilities),
             *coefficients[1:],
         )
         return JointTerms(linear, *backwards(responsibilities))

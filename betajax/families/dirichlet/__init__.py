@@ -125,8 +125,8 @@ class DirichletEncoder(JointEncoder):
             linear, rounded = jnp.where(grid.marked[None], 0, linear), rounded & ~grid.marked[None]
         halves = _half_widths(shares, rounded, encoding.cells)
         slopes = _slopes(shares, inside, halves) if encoding.flags.ties else None
-        missing, absent = (pooled, absent) if encoding.flags.missing else (None, None)
-        return JointFeatures(linear, points, missing, absent, slopes, grid), offsets
+        missing, left_out = (pooled, absent) if encoding.flags.missing else (None, None)
+        return JointFeatures(linear, points, missing, left_out, slopes, grid), offsets
 
     def logs(self, columns: Array, encoding: Encoding) -> Logs:
         """Return the logarithms of the non-zero parts, renormalised, or of their pooled sum."""
@@ -282,7 +282,7 @@ class Dirichlet(JointFamily):
 
     def variances_within_rows(self, params: np.ndarray) -> np.ndarray:
         """Return those of the margins."""
-        return beta_variances(np.maximum(self.marginal_shapes(params), 1))
+        return beta_variances(np.maximum(against_the_rest(params), 1))
 
     def log_pooling(self, absent: Array, present: Array) -> Array:
         """Return the normaliser of the one part that the missing ones make together."""

@@ -17,6 +17,7 @@ from betajax.cells import Encoding
 from betajax.data.batch import DataFlags
 from betajax.families.core.marked_rows import on_marked_rows
 from betajax.runtime.arrays import dot
+from betajax.runtime.tracing import AnyArray
 from betajax.special.gamma import HALF_LOG_TWO_PI, stirling_remainder
 
 MAX_STEPS = 20
@@ -223,7 +224,7 @@ def _convolve(long: Array, short: Array) -> Array:
     return products.reshape(-1, *others)[:-n].reshape(n, -1, *others).sum(axis=0)
 
 
-def _log_normal_sums(weights: Array, boxes: Boxes, sums: Array) -> Array:
+def _log_normal_sums(weights: Array, boxes: Boxes, sums: AnyArray) -> Array:
     """Return the log weights, (L, C, K, B), of `sums` of rises, (L, C, B), from their moments."""
     powers = (np.arange(len(boxes.masks)) ** np.arange(3)[:, None]).astype(weights.dtype)
     picks = jax.nn.one_hot(boxes.places, len(boxes.window), dtype=weights.dtype)
