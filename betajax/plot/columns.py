@@ -170,10 +170,10 @@ def _margin(mixture: Mixture, column: int) -> Mixture:
     shares, shapes, values, masses = to_host(component_margins(mixture))
     shares, cells = shares[:, column].astype(float) + 1e-300, mixture.cells.columns([column])
     weights = (mixture.weights[:, None] * shares / shares.sum(axis=1, keepdims=True)).ravel()
-    if masses is not None:
+    if values is not None and masses is not None:
         masses = masses[:, [column]].repeat(shares.shape[1], axis=0)
         widths = masses.any(axis=0) * cells.piles[..., 1].max(initial=MARGIN)
-        cells = cells._replace(piles=np.stack([values[[column]], widths], axis=-1))
+        cells = cells._replace(piles=np.dstack([np.asarray(values[column]), widths]))
     shapes = shapes[:, column].reshape(-1, 1, 2).astype(float)
     return Mixture(Beta(), weights / weights.sum(), shapes, cells, masses=masses)
 
