@@ -27,7 +27,8 @@ def merge_repeats(batch: Batch, cells: Cells, costly: bool = False) -> Batch | N
     places = np.zeros(n, np.intp)
     for j, size in zip(np.flatnonzero(rounded), sizes.astype(int), strict=True):
         # The quarter keeps both whole steps and midpoints away from where the floor changes.
-        places = size * places + np.fmin(x[:, j] / cells.step[j] + 0.25, size - 1).astype(np.intp)
+        steps = np.fmin(x[:, j] / cells.step[j] + 0.25, size - 1)
+        places = size * places + steps.clip(0).astype(np.intp)
     last_rows = np.empty(sizes.astype(int).prod(), np.intp)
     last_rows[places] = rows = np.arange(n)
     leaders = last_rows[places]

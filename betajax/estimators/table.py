@@ -43,10 +43,18 @@ class TableMixture(MixtureEstimator):
         scales of at most 16 values and columns with piles are always independent.
     kinds : dict, optional
         "categorical" or "numeric", for any columns by name, or by position in an array.
-    criterion, max_components, n_init, tol, max_iter, point_masses : optional
-        As for `BetaMixture`.
-    weight_kind, weight_concentration_prior, random_state, verbose : optional
-        As for `BetaMixture`.
+    criterion : {"mml", "bic", "aic", "icl", "laplace", "cv"}, default "mml"
+        What "auto" minimises. For a given K, "mml" stands in for "cv".
+    max_components : int, default 32
+        This and all the following parameters are as for `BetaMixture`.
+    n_init : int, default 2
+    tol : float, default 1e-3
+    max_iter : int, default 1000
+    point_masses : bool, default True
+    weight_kind : {"auto", "frequency", "relative"}, default "auto"
+    weight_concentration_prior : float ≥ 1, optional
+    random_state : int, RandomState or None
+    verbose : int, default 0
 
     Attributes
     ----------
@@ -61,7 +69,10 @@ class TableMixture(MixtureEstimator):
         In the units of the data, and NaN for a column whose categories are not numbers.
     point_masses_ : dict
         For each pair (name, value) that has a point mass, its probability in each component.
-    mixture_, n_components_, weights_, status_, converged_, n_iter_, log_likelihood_, selection_
+    mixture_ : Mixture
+        A `Product`, whose groups are "categorical", "independent" and "correlated".
+    weights_ : ndarray, shape (K,)
+    n_components_, status_, converged_, n_iter_, log_likelihood_, selection_
         As for `BetaMixture`.
 
     Examples
@@ -73,6 +84,7 @@ class TableMixture(MixtureEstimator):
     """
 
     family = Beta()  # That of the numeric margins. Each fit builds its own product.
+    _params_name = "probabilities"
     _input_tags: ClassVar = {"allow_nan": True}
     # The options of the other estimators that make no sense for a frame.
     init = fixed = shape_prior = None

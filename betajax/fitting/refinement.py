@@ -4,8 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from betajax.cells import Encoding
+from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import COARSE_STEP
+from betajax.families.inflated import inflate
 from betajax.fitting.inputs import Inputs
 from betajax.mixture import Mixture
 from betajax.runtime.tracing import to_host
@@ -21,7 +22,7 @@ def refine(inputs: Inputs, mixture: Mixture) -> Inputs | None:
     x, weights, cells = to_host((inputs.batch.x, inputs.batch.weights, cells))
     x, weights = x[weights > 0], weights[weights > 0]
     cells = encoder.with_grid(x, weights, cells)
-    if cells.grid is None:
+    if cells.grid is None or _loses_masses(mixture, cells):
         return None
     # The old flags may know of rows that are not here, as in a fit over chunks.
     found, levels = encoder.find_flags(x, cells), encoder.find_levels(x, weights, cells)
@@ -29,6 +30,13 @@ def refine(inputs: Inputs, mixture: Mixture) -> Inputs | None:
     flags = dataclasses.replace(flags, **renewed)
     encoding = Encoding(cells, flags.with_levels(levels))
     return inputs._replace(encoding=encoding, search_flags=encoder.search_flags(encoding))
+
+
+def _loses_masses(mixture: Mixture, cells: Cells) -> bool:
+    """Tell whether a grid leaves no room for some of the piles, which matter more."""
+    if cells.piles is None:
+        return False
+    return not np.array_equal(inflate(mixture.family).encoder.possible_piles(cells), cells.piles)
 
 
 def _is_biased(inputs: Inputs, mixture: Mixture) -> bool:
