@@ -26,17 +26,39 @@ COMPUTE_MUCH = {
     "test_stress",
 }
 EXTENDED = (
-    "finite_and_true[MultivariateBeta()-float64",
-    "finite_and_true[DirichletMultinomial()-float64",
-    "test_every_copula_outcome_is_finite[float64]",
+    "test_stress.py",
     *(f"scikit_learns_checks[{name}(" for name in ("MultivariateBeta", "Copula", "Dirichlet")),
-    "scikit_learns_checks[Pairs(",
+    *(f"scikit_learns_checks[{name}(" for name in ("Pairs", "Counts", "MixtureClassifier")),
+    "test_every_way_to_fit_",
+    "test_page[pipelines.md]",
+    "test_em_step_never_lowers_the_likelihood",
+    # Copulas
+    "test_em_steps_rise_to_the_penalised_optimum",
     "test_a_shared_correlation_is_the_maximum",
-    "test_multivariate_beta_recovers_its_shapes_beside_ones[shapes1]",
+    "test_a_table_of_levels_gives_the_statistics_of_the_grid",
+    "test_colours_of_one_grey_level_with_the_defaults",
+    "test_float32_fits_edge_values_as_float64_does",
+    "test_large_8_bit_data_keeps_its_weights",
+    "test_online_steps_settle_on_strong_correlations",
+    "test_shrinkage_keeps_few_rows_and_equal_columns_sound",
     "test_the_copula_gives_a_box_its_probability",
-    "test_no_component_stands_for_one_investment",
+    "test_the_copula_keeps_its_correlations_on_a_five_point_scale",
+    # Rounding and piles
     "test_a_pile_in_a_column_without_clusters",
+    "test_clusters_are_found_with_a_fifth_of_the_values_missing",
+    "test_coarse_compositions_give_their_shapes",
     "test_dependent_columns_keep_their_shapes_beside_a_pile",
+    "test_fractions_with_varying_denominators_are_few_clusters",
+    "test_multivariate_beta_recovers_its_shapes_beside_ones",
+    "test_multivariate_beta_maximises_the_likelihood_of_a_coarse_scale",
+    "test_no_component_stands_for_one_investment",
+    "test_rounded_zeros_get_no_dirichlet_component",
+    "test_unequal_bins_reach_the_maximum",
+    # Large data
+    "test_a_bare_vmap_uses_threads",
+    "test_estimators_jit_and_chunks_on_two_devices",
+    "test_twins_beats_the_published_fit",
+    "test_two_processes_with_two_devices_each",
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -54,7 +76,7 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if "data_dir" in item.fixturenames:
         item.add_marker("real_data")
-    if any(part in item.name for part in EXTENDED):
+    if any(part in item.nodeid for part in EXTENDED):
         item.add_marker("extended")
 
 

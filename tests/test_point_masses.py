@@ -335,3 +335,10 @@ def test_values_near_simple_fractions_by_chance_or_on_one_grid_are_left_alone():
     trials = rng.integers(3, 15, 2000)
     with_a_stray = np.r_[rng.binomial(trials, 0.4) / trials, 0.4123]
     assert bj.find_cells(with_a_stray).coarsened.tolist() == [6]
+
+
+@pytest.mark.parametrize("shapes", [(1.5, 160), (0.8, 90), (3, 400), (160, 1.5), (1, 50)])
+def test_a_narrow_beta_beside_a_bound_has_no_pile(shapes):
+    for seed in range(5):
+        x = np.random.default_rng(seed).beta(*shapes, 2000).round(2)
+        assert bj.find_cells(x).piles is None

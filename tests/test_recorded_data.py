@@ -154,7 +154,8 @@ def test_rounded_zeros_in_the_other_families(truth):
 @pytest.mark.slow
 def test_rounded_zeros_get_no_dirichlet_component():
     x = np.random.default_rng(0).dirichlet([1.5, 60, 100], 2000).round(2)
-    assert bj.DirichletMixture("auto", random_state=0).fit(x).n_components_ == 1
+    model = bj.DirichletMixture("auto", random_state=0).fit(x)
+    assert (model.n_components_, model.point_masses_) == (1, {})
 
 
 def test_one_zero_has_the_exact_dirichlet_cell_probability():

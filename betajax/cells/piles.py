@@ -37,8 +37,8 @@ _BINS = 4
 """The bins on each side of an inner value. An edge has twice as many on its one side."""
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
-_LENGTHS = np.array([0, 1, 0.3, 0.03])
-"""The fractions of a scoring step that are tried."""
+_LENGTHS = np.array([0, 1, 0.3, 0.03, 0.003, 1e-4])
+"""The fractions of a scoring step that are tried. It is far too long if one bin holds most rows."""
 
 
 class _Levels(NamedTuple):
@@ -110,7 +110,8 @@ class PiledColumn:
         if self.coarse or len(self.levels.values) < _FEWEST_LEVELS:
             return False
         lows, highs, counts = np.stack(self.windows, axis=1)
-        return bool(_test(lows, highs, counts, _SURE_EXCESS)[0].max() > _SURE_GAIN)
+        gains, misfits = _test(lows, highs, counts, _SURE_EXCESS)
+        return bool((gains > np.maximum(misfits, _SURE_GAIN)).any())
 
     def shortfalls(self, weights: np.ndarray, shapes: np.ndarray) -> np.ndarray:
         """Return the nats by which a mixture of Betas, (K, 2), falls short around each pile."""
