@@ -82,22 +82,27 @@ def place_on_lattice(x: Array, encoding: Encoding) -> GridRows:
     size = 6 if flags.rough else 20 if flags.few_levels or finely else 10
     nodes = jnp.where(marked[None], (2 * n_steps * x.T).round(), 0).astype(jnp.int32) * (size // 2)
     n_nodes = size * n_steps.round().astype(jnp.int32)
-    boxes = _boxes(size, closed if flags.closed else None, x.dtype)
+    # Ties in the remainders matter where many parts or narrow components make them common.
+    spread = 0.125 if flags.wide or x.shape[1] > _MAX_CONVOLVED else 0.5
+    boxes = _boxes(size, x.dtype, closed if flags.closed else None, spread)
     return GridRows(marked, nodes, missing.T if flags.missing else None, n_nodes, boxes, flags)
 
 
-def _boxes(size: int, closed: Array | None, dtype: np.dtype) -> Boxes:
-    """Return the boxes for steps of `size` nodes, with those for kept sums if `closed` is 1."""
+def _boxes(size: int, dtype: np.dtype, closed: Array | None = None, spread: float = 0.5) -> Boxes:
+    """Return the boxes for steps of `size` nodes, with those for kept sums if `closed` is 1.
+
+    Those come in pairs, whose top nodes weigh ½ ± `spread`.
+    """
     # Parts that were rounded separately lie within half a step of their values.
     starts, masks = [-size // 2], [np.r_[0.5, [1] * (size - 1), 0.5]]
     signs = [jnp.ones((), dtype) if closed is None else 1 - closed]
     if closed is not None:
         # Otherwise the largest remainders were rounded up, so all the errors lie within one step of
         # the greatest. For each place of that, take the slope of a box's weight in its top node's.
-        for top, sign in [(0.625, 4 * closed), (0.375, -4 * closed)]:
+        for top, sign in [(0.5 + spread, closed), (0.5 - spread, -closed)]:
             starts += range(-size, 0)
             masks += [np.r_[0.5, [1] * (size - 1), top]] * size
-            signs += [sign] * size
+            signs += [sign / (2 * spread)] * size
     reach = -min(starts)
     places = (reach + np.add.outer(np.arange(size + 1), starts)).astype(np.int32)
     window = jnp.arange(-reach, reach + 1, dtype=jnp.int32)
@@ -145,7 +150,7 @@ def log_cell_densities(shapes: Array, rows: GridRows, like: Array) -> Array:
 
     def incomplete(chunk: tuple[Array, Array]) -> Array:
         # The missing parts make one, which takes up the rest wherever the others lie.
-        (nodes, missing), box = chunk, _boxes(size, None, shapes.dtype)
+        (nodes, missing), box = chunk, _boxes(size, shapes.dtype)
         weights, scale = weigh(nodes, used & ~missing[:, None], box)
         rises, marks = _count(d * size + 1)[:, None, None], missing.astype(shapes.dtype)
         if normal:
