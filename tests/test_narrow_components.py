@@ -93,7 +93,8 @@ def fractions(fewest, most, shapes, seed=0):
 
 @pytest.mark.parametrize("shapes", [(2, 3), (6, 2), (0.5, 0.5)])
 @pytest.mark.parametrize(
-    ("fewest", "most", "decimals"), [(3, 14, 2), (3, 20, 2), (2, 5, 2), (2, 4, 9), (4, 5, 9)]
+    ("fewest", "most", "decimals"),
+    [(2, 3, 2), (3, 14, 2), (3, 20, 2), (2, 5, 2), (2, 4, 9), (4, 5, 9)],
 )
 def test_fractions_are_recognised_with_two_decimals_or_few_trials(fewest, most, decimals, shapes):
     (n_steps,) = bj.find_cells(fractions(fewest, most, shapes).round(decimals)).coarsened

@@ -39,7 +39,9 @@ def find_fractions(x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> n
     for j in suspects:
         inner = rows[(x[rows, j] > 0) & (x[rows, j] < 1)]
         values, places = np.unique(x[inner, j], return_inverse=True)
-        if len(values) >= _FEWEST_VALUES and np.ptp(values) >= _LEAST_RANGE:
+        # Two or three trials give only a third, a half and two thirds.
+        simplest = _are_fractions(values, _DENOMINATORS[:2], _TWO_DECIMALS).any(axis=1).sum() == 3
+        if (len(values) >= _FEWEST_VALUES or simplest) and np.ptp(values) >= _LEAST_RANGE:
             counts = np.bincount(places, None if repeats is None else repeats[inner])
             most = _most_trials(values, counts, cells.step[j], len(inner) < len(rows))
             # An even number of steps keeps a half in the middle of a cell.
