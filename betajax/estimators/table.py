@@ -150,7 +150,7 @@ class TableMixture(MixtureEstimator):
         return record(self._schema, self._family("none"), x, weighting, self.point_masses)
 
     def _solve(self, x: np.ndarray, options: dict[str, Any], warm: bool) -> Outcome:
-        """Fit each kind of dependence in turn, for as long as the criterion gains."""
+        """Fit the given dependence, or each kind, and keep the one that the criterion prefers."""
         if self.dependence not in ("auto", *DEPENDENCES):
             raise ValueError(
                 f'dependence must be "auto" or one of {DEPENDENCES}; got {self.dependence!r}.'

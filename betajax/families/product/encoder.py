@@ -163,7 +163,10 @@ class ProductEncoder(Encoder):
 
 
 def _of_whole(parts: dict[str, DataFlags]) -> DataFlags:
-    """Return the flags of a table whose parts have these. No search on it is exact."""
+    """Return the flags of a table whose parts have these.
+
+    It is always `wide`, so that a search with any shortcut is finished on the full likelihood.
+    """
     edges, missing, ties = (
         any(getattr(flags, name) for flags in parts.values())
         for name in ("edges", "missing", "ties")
