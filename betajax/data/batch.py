@@ -70,6 +70,7 @@ class DataFlags:
     closed: bool = _switch()  # Coarse compositions may have been rounded so as to keep their sums.
     rough: bool = _switch()
     """A lower bound on the likelihood will do, as in the search for the best maximum."""
+    closed_form: bool = _switch()  # So will approximate normal scores.
     piled: bool = _switch()  # In a part of a product, point masses may hide some values.
     parts: dict[str, DataFlags] | None = None
     """The flags of each part of a product."""

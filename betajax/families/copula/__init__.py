@@ -12,9 +12,9 @@ from jax import Array
 from betajax.cells import Cells, Encoding
 from betajax.cells.levels import beta_variances, has_narrow_component
 from betajax.families.beta import AveragedBeta
-from betajax.families.copula import gaussian, normal_scores
+from betajax.families.copula import closed_form, gaussian, normal_scores
 from betajax.families.copula.costs import CopulaCosts
-from betajax.families.copula.density import CopulaTables, copula_log_densities, tabulate_copula
+from betajax.families.copula.density import copula_log_densities, tabulate_copula
 from betajax.families.copula.encoder import (
     AveragedCopulaEncoder,
     CopulaEncoder,
@@ -123,12 +123,16 @@ class CopulaBeta(Family):
         """
         return _MARGINS.natural(params.shapes, cells), _dependence(params, cells)
 
-    def coefficients(self, natural: _Terms, encoding: Encoding) -> CopulaTables:
-        """Tabulate the scores."""
+    def coefficients(self, natural: _Terms, encoding: Encoding) -> PyTree:
+        """Tabulate the scores, unless they have a closed form."""
+        if encoding.flags.closed_form:
+            return closed_form.coefficients(*natural, encoding)
         return tabulate_copula(*natural, encoding)
 
-    def log_densities(self, coefficients: CopulaTables, features: CopulaFeatures) -> Array:
+    def log_densities(self, coefficients: PyTree, features: PyTree) -> Array:
         """Return the log-densities less the offset, (K, B)."""
+        if isinstance(features, closed_form.Features):
+            return closed_form.log_densities(coefficients, features)
         return copula_log_densities(coefficients, features)
 
     def _prior_rows(self, cells: Cells) -> Array:

@@ -22,7 +22,7 @@ from betajax.cells.repeats import merge_repeats
 from betajax.data.batch import Batch, DataFlags
 from betajax.data.blocks import SINGLE_BLOCK
 from betajax.families.beta import AveragedBetaEncoder
-from betajax.families.copula import score_tables
+from betajax.families.copula import closed_form, score_tables
 from betajax.families.copula.gaussian import ABSENT
 from betajax.families.core.interval_encoder import IntervalEncoder
 from betajax.runtime.tracing import AnyArray, PyTree, certainly
@@ -78,8 +78,13 @@ class CopulaEncoder(AveragedBetaEncoder):
         return dataclasses.replace(flags, missing=True, wide=True)
 
     def search_flags(self, encoding: Encoding) -> DataFlags | None:
-        """Search with a lower bound, unless values are missing, where it is loose."""
-        flags = encoding.flags
+        """Search with a lower bound, unless values are missing, where it is loose.
+
+        Between estimated bounds few values are censored, and approximate scores will do.
+        """
+        cells, flags = encoding
+        if cells.tails is not None and not flags.rough:
+            return dataclasses.replace(flags.untied, ties=flags.ties, wide=False, closed_form=True)
         if flags.is_linear or flags.missing or flags.rough:
             return None
         return dataclasses.replace(flags, wide=False, coarse=False, rough=True)
@@ -95,11 +100,13 @@ class CopulaEncoder(AveragedBetaEncoder):
         censored = np.logical_or(*at_edges(x.T, encoding.cells)) & encoding.cells.varies[:, None]
         return np.argsort(functools.reduce(np.logical_or, censored), kind="stable")
 
-    def features(self, x: Array, encoding: Encoding) -> tuple[CopulaFeatures, Array]:
+    def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
         """Return the features of the margins, and each value's place in the table of scores."""
         (cells, flags), (margins, offset) = encoding, super().features(x, encoding)
         observed, edges, inside = classify(x.T, encoding)
         values = jnp.where(inside, x.T, self.padding)
+        if flags.closed_form:
+            return closed_form.features(margins, values, inside, encoding), offset
         sides = jnp.diff(edges.astype(x.dtype), axis=1)[:, 0]
         direct = flags.exact and len(x) <= score_tables.EXACT_NODES // 2
         places = None if direct else score_tables.locate(values, inside, encoding)
