@@ -48,6 +48,11 @@ class Cells(NamedTuple):
         its bound, and 0 elsewhere.
     mean_logs : (d, 2) or None
         Where the bounds were estimated, the means of log x and log(1 − x), for a weak prior.
+    freedom : (d,) or None
+        Where a fit chose its columns, 0 if all the components share a column's distribution, 1 if
+        they share only its concentration, and 2 if they share nothing.
+    dependence : (d,) or None
+        Only while `TableMixture` compares the kinds of dependence, the one that is being tried.
     """
 
     bounds: AnyArray
@@ -61,6 +66,8 @@ class Cells(NamedTuple):
     categories: AnyArray = None
     tails: AnyArray = None
     mean_logs: AnyArray = None
+    freedom: AnyArray = None
+    dependence: AnyArray = None
 
     @property
     def varies(self) -> AnyArray:

@@ -52,20 +52,24 @@ class _Levels(NamedTuple):
 
 
 def find_piles(
-    x: np.ndarray, repeats: np.ndarray | None, cells: Cells, doubtful: bool
+    x: np.ndarray, repeats: np.ndarray | None, cells: Cells, doubtful: bool, inner: bool = True
 ) -> np.ndarray | None:
     """Return the `Cells.piles` of rows, (N, d), that were each seen `repeats` times, or None.
 
     On a coarse scale the peak of a cluster looks like a pile, and only a fit can tell them apart.
-    Such `doubtful` piles are left out unless they are asked for.
+    Such `doubtful` piles are left out unless they are asked for. Without `inner`, only the bounds
+    are tested.
     """
     if repeats is not None and not repeats.all():
         x, repeats = x[repeats > 0], repeats[repeats > 0]
     suspects, windows, tests = [], [], []
-    for j in np.flatnonzero(cells.varies & _may_repeat(x, repeats, cells)):
+    possible = _may_repeat(x, repeats, cells) if inner else (cells.reach > 0).any(axis=1)
+    for j in np.flatnonzero(cells.varies & possible):
         levels = _count_levels(x[:, j], repeats, cells.columns([j]))
         n = levels.totals[-1]
         for i, *test in _suspects(levels):
+            if not inner and 0 < levels.values[i] < 1:
+                continue
             suspects.append((j, levels.values[i], levels.widths[i]))
             rows = math.sqrt(n) / 2
             windows += [_window(levels, i, rows, bins) for bins in (2 * _BINS, _BINS)]

@@ -13,6 +13,7 @@ from betajax.em.inputs import ModelInputs
 from betajax.em.maximisation import expected_log_likelihood, log_prior
 from betajax.mixture import Mixture
 from betajax.mixture.coordinates import Unconstrained, constrain_active, flat_coordinates
+from betajax.mixture.ties import pool_sums, without_copies
 from betajax.runtime.tracing import PyTree
 
 
@@ -46,7 +47,9 @@ def fitted_coordinates(mixture: Mixture, constraints: Constraints, sums: PyTree 
     logit is held too, since adding a constant to all the logits changes nothing.
     """
     logits = (jnp.arange(mixture.n_components) != mixture.weights.argmax()) & constraints.active
-    params = mixture.family.free_coordinates(mixture.params, mixture.cells, sums)
+    family, cells = mixture.family, mixture.cells
+    sums = None if sums is None else pool_sums(family, sums, cells)
+    params = without_copies(family, family.free_coordinates(mixture.params, cells, sums), cells)
     params = constraints.keep_fixed(jax.tree.map(jnp.zeros_like, params), params)
     return ravel_pytree(Unconstrained(logits, params))[0]
 

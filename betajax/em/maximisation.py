@@ -11,6 +11,7 @@ from betajax.em.inputs import ModelOptions
 from betajax.mixture import Mixture, assemble, cast, check_mixture
 from betajax.mixture.forms import public_form, working_form
 from betajax.mixture.scorer import log_weights
+from betajax.mixture.ties import counted_once, pool_sums, tie
 from betajax.runtime.arrays import normalise
 from betajax.runtime.compiled import program
 
@@ -19,7 +20,8 @@ def log_prior(mixture: Mixture, constraints: Constraints) -> Array:
     """Return the log prior of the components in use, up to a constant."""
     prior, active, _ = constraints
     mixing = prior.extra_count * jnp.log(jnp.where(active, normalise(mixture.weights), 1))
-    shapes = mixture.family.log_prior(mixture.params, mixture.cells, prior)
+    family, cells = mixture.family, mixture.cells
+    shapes = family.log_prior(counted_once(family, mixture.params, cells), cells, prior)
     return jnp.where(active, mixing + shapes, 0).sum()
 
 
@@ -33,7 +35,8 @@ def maximise(mixture: Mixture, stats: Statistics, constraints: Constraints) -> M
     """Return the mixture that maximises the expected log-likelihood plus the log prior."""
     chex.assert_equal_shape([mixture.weights, stats.counts])
     family, params, cells = mixture.family, mixture.params, mixture.cells
-    fitted = family.maximise(params, stats.sums, cells, constraints.prior)
+    sums = pool_sums(family, stats.sums, cells)
+    fitted = tie(family, family.maximise(params, sums, cells, constraints.prior), cells)
     weights = mixing_weights(stats.counts, constraints)
     return assemble(family, weights, constraints.keep_fixed(params, fitted), cells)
 

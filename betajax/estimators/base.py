@@ -19,7 +19,7 @@ from betajax.data.arguments import check_count
 from betajax.em.steps import online_step
 from betajax.estimators.fitted import FittedMixture, to_numpy
 from betajax.estimators.training import Training
-from betajax.fitting.fit import fit
+from betajax.fitting.fit import fit_with
 from betajax.fitting.options import MAX_ITER, N_INIT, TOL, FitOptions
 from betajax.fitting.result import FitResult, Status
 from betajax.inference.selection import Selection, fitting_shape_prior, select
@@ -28,6 +28,7 @@ from betajax.mixture.density import score_rows
 from betajax.mixture.inputs import read_recorded
 from betajax.mixture.marginals import component_means
 from betajax.mixture.masses import list_masses
+from betajax.mixture.ties import informative_columns
 from betajax.runtime.compiled import on_compilation
 
 _MODEL_OPTIONS = ("weight_kind", "weight_concentration_prior", "shape_prior")
@@ -91,6 +92,9 @@ class MixtureEstimator(FittedMixture):
     point_masses : bool, default True
         Give a value that occurs far more often than any Beta explains a probability of its own,
         where the criterion favours that. One column with a given K above 1 gets none.
+    select_columns : bool or "auto"
+        Let the columns that do not tell components apart share one distribution. "auto" does so if
+        columns outnumber rows. It is the default of `BetaMixture`, and elsewhere that is False.
 
     Attributes
     ----------
@@ -102,6 +106,9 @@ class MixtureEstimator(FittedMixture):
         In the units of the data. For counts they are the mean proportions.
     point_masses_ : dict
         For each pair (column, value) that has a point mass, its probability in each component.
+    informative_ : ndarray of bool, shape (d,)
+        The columns in which the components differ. Without `select_columns`, that is all but the
+        constant ones.
     status_ : Status
     converged_ : bool
     n_iter_ : int
@@ -124,7 +131,8 @@ class MixtureEstimator(FittedMixture):
     def __init_subclass__(cls, **options: Any) -> None:
         """Complete a built-in estimator's docstring with the parameters and attributes above."""
         super().__init_subclass__(**options)
-        if cls.__doc__ and cls.__module__.startswith("betajax.") and "__init__" not in vars(cls):
+        inherits = not inspect.isfunction(vars(cls).get("__init__"))
+        if cls.__doc__ and cls.__module__.startswith("betajax.") and inherits:
             shared = (
                 "Parameters\n" + (inspect.getdoc(MixtureEstimator) or "").split("Parameters\n")[1]
             )
@@ -144,6 +152,7 @@ class MixtureEstimator(FittedMixture):
         resolution: Any = None,
         cells: Any = None,
         point_masses: bool = True,
+        select_columns: bool | str = False,
         weight_kind: str = "auto",
         weight_concentration_prior: float | None = None,
         shape_prior: tuple[float, float] | None = None,
@@ -164,6 +173,7 @@ class MixtureEstimator(FittedMixture):
         self.resolution = resolution
         self.cells = cells
         self.point_masses = point_masses
+        self.select_columns = select_columns
         self.weight_kind = weight_kind
         self.weight_concentration_prior = weight_concentration_prior
         self.shape_prior = shape_prior
@@ -281,7 +291,8 @@ class MixtureEstimator(FittedMixture):
         init = self.mixture_ if warm else self.init
         if warm and self.bounds is None and self.init is None and self.cells is None:
             options["bounds"] = (0, 1)  # Not those of the previous fit.
-        return Outcome(to_numpy(fit(self._key(), x, self.n_components, init=init, **options)), None)
+        settings = FitOptions(**{"init": init} | options)
+        return Outcome(to_numpy(fit_with(self._key(), x, self.n_components, settings)), None)
 
     def _report(self, outcome: Outcome) -> None:
         """Set the attributes that describe a fit."""
@@ -318,6 +329,7 @@ class MixtureEstimator(FittedMixture):
         self.n_components_ = mixture.n_components
         self.weights_ = mixture.weights
         self.means_ = np.array(component_means(mixture))
+        self.informative_ = informative_columns(mixture)
         self.point_masses_: dict[Any, np.ndarray] = list_masses(mixture)
 
     def _warn(self, result: FitResult) -> None:
@@ -339,6 +351,12 @@ class MixtureEstimator(FittedMixture):
                 f"The fit stalled after {self.n_iter_} iterations: there is more to gain than tol, "
                 "but no step of EM raised the likelihood. Raise tol, or use float64 data."
             )
+        elif (
+            self.mixture_.cells.freedom is not None
+            and self.status_ == Status.DEGENERATE
+            and not self.informative_.any()
+        ):
+            message = "No column tells groups of rows apart, so all the components are the same."
         elif self.status_ == Status.DEGENERATE:
             which = ", ".join(map(str, np.flatnonzero(result.unsound)))
             message = (

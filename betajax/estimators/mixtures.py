@@ -1,5 +1,6 @@
 """One estimator for each family."""
 
+import functools
 from typing import ClassVar
 
 from betajax.estimators.base import MixtureEstimator
@@ -31,6 +32,7 @@ class BetaMixture(MixtureEstimator):
     """
 
     family = Beta()
+    __init__ = functools.partialmethod(MixtureEstimator.__init__, select_columns="auto")  # type: ignore[assignment]
     _input_tags: ClassVar = {"allow_nan": True}
 
 

@@ -11,17 +11,19 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from betajax.data.frames import Name, Schema, is_frame
 from betajax.estimators.base import MixtureEstimator, Outcome
+from betajax.estimators.dependence import as_start, exact_model, product, scouting_model
+from betajax.estimators.fitted import to_numpy
 from betajax.estimators.recording import Recording, record
 from betajax.estimators.summary import Summary, profile_clusters
-from betajax.families import Beta, Categorical, CopulaBeta, Family, Product
+from betajax.families import Beta
 from betajax.families.categorical import MAX_CATEGORIES
-from betajax.fitting.criteria import criteria
-from betajax.fitting.options import MAX_ITER, N_INIT, TOL
+from betajax.families.copula import DEPENDENCES
+from betajax.fitting.inputs import chooses_columns
+from betajax.fitting.options import MAX_ITER, N_INIT, TOL, FitOptions
 from betajax.fitting.point_masses import unless_degenerate
-from betajax.inference.selection import check_criterion
+from betajax.inference.selection import check_criterion, fit_and_score
 from betajax.mixture import Mixture
 
-DEPENDENCES = ("none", "shared", "full")
 _MOST_CORRELATED = 100
 """With more continuous columns, "auto" takes them for independent, as a row costs their square."""
 
@@ -51,6 +53,8 @@ class TableMixture(MixtureEstimator):
     tol : float, default 1e-3
     max_iter : int, default 1000
     point_masses : bool, default True
+    select_columns : bool or "auto", default "auto"
+        Chosen columns are independent, so where it is on, the dependence is "none".
     weight_kind : {"auto", "frequency", "relative"}, default "auto"
     weight_concentration_prior : float ≥ 1, optional
     random_state : int, RandomState or None
@@ -72,7 +76,7 @@ class TableMixture(MixtureEstimator):
     mixture_ : Mixture
         A `Product`, whose groups are "categorical", "independent" and "correlated".
     weights_ : ndarray, shape (K,)
-    n_components_, status_, converged_, n_iter_, log_likelihood_, selection_
+    n_components_, informative_, status_, converged_, n_iter_, log_likelihood_, selection_
         As for `BetaMixture`.
 
     Examples
@@ -103,6 +107,7 @@ class TableMixture(MixtureEstimator):
         tol: float = TOL,
         max_iter: int = MAX_ITER,
         point_masses: bool = True,
+        select_columns: bool | str = "auto",
         weight_kind: str = "auto",
         weight_concentration_prior: float | None = None,
         random_state: Any = None,
@@ -117,6 +122,7 @@ class TableMixture(MixtureEstimator):
         self.tol = tol
         self.max_iter = max_iter
         self.point_masses = point_masses
+        self.select_columns = select_columns
         self.weight_kind = weight_kind
         self.weight_concentration_prior = weight_concentration_prior
         self.random_state = random_state
@@ -132,61 +138,57 @@ class TableMixture(MixtureEstimator):
     def _column_names(self) -> list[Any]:
         return list(self._schema.names)
 
-    def _family(self, dependence: str, continuous: Any = False) -> Family:
-        """Return the product in which the `continuous` columns have this dependence."""
-        coded = ~self._schema.numeric
-        joined = np.zeros_like(coded) | continuous & (dependence != "none")
-        groups: dict[str, tuple[Family, np.ndarray]] = {
-            "categorical": (Categorical(prior_rows=1), coded),
-            "independent": (Beta(), ~coded & ~joined),
-        }
-        if joined.any():
-            groups["correlated"] = CopulaBeta(correlation=dependence), joined
-        return Product(**{k: (f, np.flatnonzero(m)) for k, (f, m) in groups.items() if m.any()})
-
     def _record(self, x: np.ndarray, sample_weight: Any) -> Recording:
         """Look at encoded rows."""
         weighting = {"sample_weight": sample_weight, "weight_kind": self.weight_kind}
-        return record(self._schema, self._family("none"), x, weighting, self.point_masses)
+        return record(self._schema, product(self._schema.numeric), x, weighting, self.point_masses)
 
     def _solve(self, x: np.ndarray, options: dict[str, Any], warm: bool) -> Outcome:
-        """Fit the given dependence, or each kind, and keep the one that the criterion prefers."""
+        """Fit the given dependence, or the one that the criterion prefers."""
+        recording = self._recording or self._record(x, options.get("sample_weight"))
+        solve = functools.partial(super()._solve, x, warm=False)
+        options = options | {"sure_piles": True}
+        kinds = self._dependences(x, options, recording)
+        if len(kinds) == 1:
+            return solve(options | exact_model(recording, kinds[0]))
+        options["select_columns"] = False
+        scouts = {kind: self._scout(x, options | scouting_model(recording, kind)) for kind in kinds}
+        best = min(kinds, key=lambda kind: scouts[kind][0])
+        options |= exact_model(recording, best)
+        if self.n_components != "auto":
+            options["init"] = as_start(scouts[best][1], options["family"], recording.cells)
+        return solve(options)
+
+    def _dependences(
+        self, x: np.ndarray, options: dict[str, Any], recording: Recording
+    ) -> tuple[str, ...]:
+        """Return the kinds of dependence to compare."""
         if self.dependence not in ("auto", *DEPENDENCES):
             raise ValueError(
                 f'dependence must be "auto" or one of {DEPENDENCES}; got {self.dependence!r}.'
             )
-        _, cells, continuous = self._recording or self._record(x, options.get("sample_weight"))
-        solve = functools.partial(super()._solve, x, warm=False)
-
-        def attempt(dependence: str) -> Outcome:
-            return solve(options | {"family": self._family(dependence, continuous), "cells": cells})
-
         if self.dependence != "auto":
-            return attempt(self.dependence)
-        best = attempt("none")
-        if not 0 < continuous.sum() <= _MOST_CORRELATED:
-            return best
-        least = self._judge(best, x, options)
+            return (self.dependence,)
+        independent = FitOptions(**options | exact_model(recording, "none"))
+        if (
+            chooses_columns(x, independent)
+            or not 0 < recording.continuous.sum() <= _MOST_CORRELATED
+        ):
+            return ("none",)
         # With one component, a correlation of its own is a shared one.
-        for dependence in DEPENDENCES[1 : 2 if self.n_components == 1 else 3]:
-            outcome = attempt(dependence)
-            if (value := self._judge(outcome, x, options)) < least:
-                best, least = outcome, value
-        return best
+        return DEPENDENCES[: 2 if self.n_components == 1 else 3]
 
-    def _judge(self, outcome: Outcome, x: np.ndarray, options: dict[str, Any]) -> float:
-        """Return the criterion of a fit. Without a sweep, the message length stands in for "cv"."""
-        result, sweep = outcome
-        if sweep is not None:
-            values: Any = (
-                sweep.cv if self.criterion == "cv" else getattr(sweep.criteria, self.criterion)
-            )
-            value = values[sweep.candidates.index(sweep.n_components)]
+    def _scout(self, x: np.ndarray, options: dict[str, Any]) -> tuple[float, Mixture]:
+        """Return a fit's criterion and its mixture. For a given K, "mml" stands in for "cv"."""
+        name = check_criterion(self.criterion)
+        if isinstance(self.n_components, str):
+            sweep = self._select(x, options)
+            values: Any = sweep.cv if name == "cv" else getattr(sweep.criteria, name)
+            result, value = sweep.best, values[sweep.candidates.index(sweep.n_components)]
         else:
-            names = "sample_weight", "labels", "row_prior", "weight_kind"
-            scores = criteria(result.mixture, x, **{k: options[k] for k in names if k in options})
-            value = getattr(scores, check_criterion(self.criterion).replace("cv", "mml"))
-        return float(unless_degenerate(value, result))
+            result, scores = fit_and_score(self._key(), x, self.n_components, FitOptions(**options))
+            value = getattr(scores, name.replace("cv", "mml"))
+        return float(unless_degenerate(value, result)), to_numpy(result.mixture)
 
     def _keep(self, mixture: Mixture) -> None:
         self._keep_mixture(mixture)

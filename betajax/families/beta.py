@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
@@ -20,7 +21,7 @@ from betajax.cells.levels import (
 from betajax.data.batch import DataFlags
 from betajax.families.core.continuous import ContinuousFamily, Natural
 from betajax.families.core.continuous_encoder import ContinuousEncoder, Logs
-from betajax.families.core.costs import ContinuousCosts
+from betajax.families.core.costs import PRIOR_RANGE, ContinuousCosts, Curvature
 from betajax.families.core.draws import log_gamma
 from betajax.families.core.interval_encoder import IntervalEncoder, Limits
 from betajax.families.core.interval_integral import log_interval_integral
@@ -32,11 +33,14 @@ from betajax.families.core.level_table import (
     look_up,
     tabulate_levels,
 )
+from betajax.families.core.shapes import information, is_collapsed, solve_shared
 from betajax.families.inflated import Inflated
-from betajax.families.protocols import Costs, Family, Prior, SearchHints
+from betajax.families.protocols import Charges, Costs, Family, Prior, SearchHints
 from betajax.runtime.arrays import dot
 from betajax.runtime.tracing import AnyArray, PyTree
 
+_LEAST_ROWS = 1e-6
+"""A component with fewer values in a column keeps its mean there."""
 _PRIOR_ROWS = 0.25
 """Enough to keep a component from shrinking onto a few values, and too little to widen others."""
 
@@ -62,6 +66,30 @@ class AveragedBetaEncoder(ContinuousEncoder):
         return jnp.exp(logs) * (1 if edges is None else 1 - edges.reshape(logs.shape))
 
 
+class AveragedBetaCosts(ContinuousCosts):
+    """Costs that allow for a shared concentration."""
+
+    def by_column(self, counts: Array, curvature: Curvature, prior: Prior) -> Charges:
+        """Charge for each mean, and share out the charge for their one concentration."""
+        own, cells = super().by_column(counts, curvature, prior), self.encoding.cells
+        if cells.freedom is None:
+            return own
+        rows, total = curvature.observed, curvature.observed.sum(axis=0, keepdims=True)
+        shares, shared = rows / (total + _LEAST_ROWS), _shares_concentration(cells)[..., 0]
+        about_mean = self.params.sum(axis=2) ** 2 * (1 / information(self.params).variances).sum(2)
+        # A row has an information of about ½ in the logarithm of the concentration.
+        message = jnp.log1p(rows * about_mean / 12) + shares * jnp.log1p(
+            total * PRIOR_RANGE**2 / 24
+        )
+        message = jnp.where(shared, message / 2, own.message_length)
+        # Without this, equal values would make a column informative at any price.
+        collapsed = is_collapsed(self.params) & ((cells.freedom > 0) & cells.varies)[None]
+        return own._replace(
+            n_parameters=jnp.where(shared, rows.clip(max=1) + shares, own.n_parameters),
+            message_length=jnp.where(collapsed, jnp.inf, message),
+        )
+
+
 class AveragedBeta(ContinuousFamily):
     """`Beta` with the mean log-density over each cell, so no component is narrower than a step."""
 
@@ -75,10 +103,54 @@ class AveragedBeta(ContinuousFamily):
 
     def maximise(self, params: Array, sums: Natural, cells: Cells, prior: Prior) -> Array:
         """Add the rows of any prior that comes with estimated bounds."""
-        wanted = fitted_groups(sums.groups)
+        wanted, seen = fitted_groups(sums.groups), sums.groups > _LEAST_ROWS
         if cells.mean_logs is not None:
             sums = jax.tree.map(jnp.add, sums, _prior_sums(cells))
-        return self._solve(params, sums, wanted, cells, prior)
+        if cells.freedom is None:
+            return self._solve(params, sums, wanted, cells, prior)
+        shared = _shares_concentration(cells)
+
+        def solve_apart() -> Array:
+            return self._solve(params, sums, wanted & ~shared[..., 0], cells, prior)
+
+        def solve_together() -> Array:
+            rows = jnp.where(seen & shared[..., 0], sums.groups, 0)
+            n = jnp.where(seen, sums.groups, 1)
+            logs = jnp.where(seen[..., None], sums.parts / n[..., None], -1)
+            solve = jax.vmap(solve_shared, 1, 1)
+            return solve(self.share(params, cells), logs, rows, prior.shape / n, prior.rate / n)
+
+        together = jax.lax.cond(shared.any(), solve_together, lambda: params)
+        apart = jax.lax.cond((cells.freedom == 1).all(), lambda: params, solve_apart)
+        return jnp.where(shared, together, apart)
+
+    def can_choose_columns(self) -> bool:
+        """Confirm it."""
+        return True
+
+    def share(self, params: Array, cells: Cells) -> Array:
+        """Scale both shapes, which keeps their mean."""
+        if cells.freedom is None:
+            return params
+        totals = params.sum(axis=2, keepdims=True)
+        return jnp.where(_shares_concentration(cells), params * (totals[:1] / totals), params)
+
+    def pool(self, params: Array, sums: Natural, cells: Cells, prior: Prior) -> Array:
+        """Leave the columns with a shared concentration, where one value shows a mean."""
+        pooled = super().pool(params, sums, cells, prior)
+        return (
+            pooled
+            if cells.freedom is None
+            else jnp.where(_shares_concentration(cells), params, pooled)
+        )
+
+    def free_coordinates(self, params: Array, cells: Cells, sums: PyTree = None) -> Array:
+        """Under a shared concentration, hold the second shape of all components but the first."""
+        free = super().free_coordinates(params, cells, sums)
+        if cells.freedom is None:
+            return free
+        own = (np.arange(len(params))[:, None, None] == 0) | (np.arange(2) == 0)
+        return jnp.where(_shares_concentration(cells), own, free)
 
     def start(
         self, features: PyTree, responsibilities: Array, weights: Array, encoding: Encoding
@@ -108,6 +180,15 @@ class AveragedBeta(ContinuousFamily):
         """Draw one row from each of the components in `params`."""
         logs = log_gamma(key, params)
         return jax.nn.sigmoid(logs[..., 0] - logs[..., 1])
+
+    def costs(self, params: Array, encoding: Encoding) -> Costs:
+        """Charge by the expected Fisher information."""
+        return AveragedBetaCosts(self, params, encoding)
+
+
+def _shares_concentration(cells: Cells) -> Array:
+    """Mark the columns that vary and have a `freedom` of 1, (1, d, 1)."""
+    return ((cells.freedom == 1) & cells.varies)[None, :, None]
 
 
 def _prior_sums(cells: Cells) -> Natural:
@@ -159,7 +240,7 @@ class BetaEncoder(AveragedBetaEncoder):
         return super().split(features.linear if isinstance(features, Coded) else features, encoding)
 
 
-class BetaCosts(ContinuousCosts):
+class BetaCosts(AveragedBetaCosts):
     """The costs of `Beta`, whose components may be far narrower than a cell."""
 
     def cell_correction(self, x: Array) -> Array:

@@ -11,7 +11,7 @@ from betajax.cells import Cells, Encoding
 from betajax.families.beta import Beta
 from betajax.families.core.draws import draw_counts
 from betajax.families.counts.encoders import PairEncoder, Table
-from betajax.families.protocols import Charges, Costs, Family, Prior
+from betajax.families.protocols import Charges, ColumnCosts, Costs, Family, Prior
 from betajax.runtime.arrays import dot
 from betajax.runtime.tracing import AnyArray, PyTree, certainly
 from betajax.special import betaln
@@ -30,14 +30,14 @@ class BinomialEncoder(PairEncoder):
         return table, log_ways(x[..., 1] + 1, x[..., 0]).sum(axis=1)
 
 
-class BinomialCosts(Costs):
+class BinomialCosts(ColumnCosts):
     """Costs from the Fisher information, which grows with the trials and not with the rows."""
 
     def curvature(self, features: Table, responsibilities: Array) -> Array:
         """Count each component's trials in each column, (K, d)."""
         return dot(responsibilities, features.totals.T)
 
-    def charges(self, counts: Array, curvature: Array, prior: Prior) -> Charges:
+    def by_column(self, counts: Array, curvature: Array, prior: Prior) -> Charges:
         """Use Jeffreys's prior for the message length, and the fit's prior for Laplace's."""
         # The Hessian over the logit is (n + 2s)·p·q, and the prior's density is (p·q)^s / B(s, s).
         log_pq = _logs(self.params).sum(axis=-1)
@@ -45,7 +45,7 @@ class BinomialCosts(Costs):
         laplace += betaln(prior.shape, prior.shape) - prior.shape * log_pq
         message = jnp.log1p(math.pi**2 * curvature / 12) / 2
         tried = curvature.sum(axis=0, keepdims=True) > 0
-        return Charges(tried.sum(), message.sum(axis=1), jnp.where(tried, laplace, 0).sum(axis=1))
+        return Charges(tried.astype(counts.dtype), message, jnp.where(tried, laplace, 0))
 
 
 class Binomial(Family):
@@ -63,6 +63,10 @@ class Binomial(Family):
         if params.ndim != batch_rank + 2 or certainly(lambda p: (p < 0) | (p > 1), params):
             raise ValueError(f"params of Binomial must be probabilities, (K, d); got {params}.")
         return params.shape[-1]
+
+    def can_choose_columns(self) -> bool:
+        """Confirm it."""
+        return True
 
     def to_coordinates(self, params: Array) -> Array:
         """Return the logits."""

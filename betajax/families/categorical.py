@@ -13,7 +13,7 @@ from betajax.cells import Cells, Encoding
 from betajax.cells.repeats import merge_equal_rows
 from betajax.data.batch import Batch, DataFlags
 from betajax.data.validation import Rule
-from betajax.families.protocols import Charges, Costs, Encoder, Family, Prior
+from betajax.families.protocols import Charges, ColumnCosts, Costs, Encoder, Family, Prior
 from betajax.runtime.arrays import dot, is_count, normalise
 from betajax.runtime.tracing import AnyArray, PyTree, certainly, may_hold, namespace
 
@@ -87,22 +87,22 @@ class CategoricalEncoder(Encoder):
         return {"missing": np.isnan(x)}
 
 
-class CategoricalCosts(Costs):
+class CategoricalCosts(ColumnCosts):
     """Costs under Jeffreys's prior, for the categories that occur."""
 
     def curvature(self, features: Array, responsibilities: Array) -> Array:
         """Count each component's rows in each category, (K, d, L)."""
         return _count(features, responsibilities, self.params.shape[-1])
 
-    def charges(self, counts: Array, curvature: Array, prior: Prior) -> Charges:
+    def by_column(self, counts: Array, curvature: Array, prior: Prior) -> Charges:
         """Charge each probability for an equal share of the volume of the Fisher information."""
         sizes = (curvature.sum(axis=0) > 0).sum(axis=1, dtype=counts.dtype).clip(1)[None]
         log_volumes = sizes * math.log(math.pi) - 2 * jax.lax.lgamma(sizes / 2)
         fisher = curvature.sum(axis=2) * jnp.exp(log_volumes / jnp.maximum(sizes - 1, 1))
         message, laplace = (
-            ((sizes - 1) * jnp.log1p(fisher / scale)).sum(axis=1) / 2 for scale in (12, 2 * math.pi)
+            (sizes - 1) * jnp.log1p(fisher / scale) / 2 for scale in (12, 2 * math.pi)
         )
-        return Charges((sizes - 1).sum(), message, laplace)
+        return Charges(sizes - 1, message, laplace)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,6 +145,10 @@ class Categorical(Family):
                 f"last axis; got {params}."
             )
         return params.shape[-2]
+
+    def can_choose_columns(self) -> bool:
+        """Confirm it."""
+        return True
 
     def count_categories(self, params: AnyArray) -> int:
         """Return L."""

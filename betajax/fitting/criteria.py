@@ -12,6 +12,7 @@ from betajax.data.batch import Batch
 from betajax.data.blocks import sum_blocks
 from betajax.data.precision import keeps_precision
 from betajax.em.inputs import ModelInputs, ModelOptions, validate_model
+from betajax.fitting.columns.charges import charge_columns, naming_cost
 from betajax.mixture import Mixture
 from betajax.mixture.scorer import RowScorer, posterior
 from betajax.runtime.compiled import program
@@ -62,7 +63,8 @@ def criteria(
 
     For a rounded column the likelihood uses each cell's probability, divided by its width.
     Only parameters that the data can determine are counted: not those of fixed or absent
-    components or of constant columns, nor a concentration that single trials cannot show.
+    components or of constant columns, nor a concentration that single trials cannot show. If the
+    fit chose its columns, a shared parameter counts once, and every criterion pays to name them.
 
     Parameters
     ----------
@@ -112,10 +114,14 @@ def score_fit(inputs: ModelInputs) -> tuple[Criteria, Array]:
     log_likelihood, entropy, n, curvature = sum_blocks(visit, batch.split(encoder.padding))
     fitted = active if fixed is None else active & ~fixed
     k, log_mixing = active.sum(dtype=n.dtype), jnp.where(active, scorer.log_weights, 0)
-    n_free, message, laplace = (
-        jnp.where(fitted, jnp.asarray(charge, n.dtype), 0).sum()
-        for charge in costs.charges(n * jnp.exp(log_mixing), curvature, prior)
-    )
+    counts, naming = n * jnp.exp(log_mixing), jnp.zeros_like(n)
+    if mixture.cells.freedom is None:
+        own = costs.charges(counts, curvature, prior)
+        charges = [jnp.where(fitted, jnp.asarray(charge, n.dtype), 0) for charge in own]
+    else:
+        charges = [*charge_columns(costs, counts, curvature, prior, fitted)]
+        naming = naming_cost(mixture.cells.freedom)
+    n_free, message, laplace = (charge.sum() for charge in charges)
     n_free += k - 1
 
     message += ((k - 1) * jnp.log(n / 12) - log_mixing.sum() + n_free) / 2 - jax.lax.lgamma(k)
@@ -123,13 +129,14 @@ def score_fit(inputs: ModelInputs) -> tuple[Criteria, Array]:
         # The order of components that nothing tells apart need not be stated.
         message -= jax.lax.lgamma(fitted.sum(dtype=n.dtype) + 1)
     laplace += _laplace_weights_cost(log_mixing, scorer.log_weights.max(), n, k, prior.extra_count)
-    bic = n_free * jnp.log(n) - 2 * log_likelihood
+    misfit = naming - log_likelihood
+    bic = n_free * jnp.log(n) + 2 * misfit
     return Criteria(
-        mml=message - log_likelihood,
+        mml=message + misfit,
         bic=bic,
-        aic=2 * n_free - 2 * log_likelihood,
+        aic=2 * n_free + 2 * misfit,
         icl=bic + 2 * entropy,
-        laplace=laplace - log_likelihood,
+        laplace=laplace + misfit,
     ), log_likelihood
 
 

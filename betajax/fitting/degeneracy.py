@@ -49,9 +49,10 @@ def mark_redundant(
 
     `loss` returns the log-likelihood of its first mixture less that of its second.
     """
-    # Labels and fixed parameters tell components apart even if their densities are the same.
+    # Labels and fixed parameters tell components apart even if their densities are the same, and
+    # chosen columns have paid for their differences.
     told_apart = problem.blocks.log_priors is not None or problem.constraints.fixed is not None
-    if told_apart or len(state.unsound) == 1:
+    if told_apart or problem.encoding.cells.freedom is not None or len(state.unsound) == 1:
         return state
     pair, smaller, least_gain, suspect = _nearest_pair(problem, state)
 

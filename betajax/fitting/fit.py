@@ -12,7 +12,7 @@ from betajax.data.precision import in_double_if, needs_double
 from betajax.data.validation import as_rows
 from betajax.families import Beta
 from betajax.families.protocols import Family
-from betajax.fitting.inputs import read_training_rows, validate
+from betajax.fitting.inputs import chooses_columns, read_training_rows, validate
 from betajax.fitting.options import MAX_ITER, N_INIT, TOL, Callback, FitOptions
 from betajax.fitting.result import FitResult
 from betajax.fitting.solve import solve_inputs
@@ -41,6 +41,7 @@ def fit(
     resolution: ArrayLike | None = None,
     cells: Cells | None = None,
     point_masses: bool = True,
+    select_columns: bool | str = False,
     weight_concentration_prior: float | None = None,
     shape_prior: tuple[float, float] | None = None,
     clean: bool = False,
@@ -100,6 +101,11 @@ def fit(
         that shortens the message length. One column with K above 1 gets none, unless `init` has
         them. Traced or sharded data gets them only on the piles of `cells`. With `fixed`, or under
         a trace, a fit from `init` has the masses that `init` has.
+    select_columns : bool or "auto", default False
+        Let the columns that do not tell components apart share one distribution, and choose them
+        by the message length. "auto" does so if columns outnumber rows. It needs independent
+        `Beta`, `Binomial` or `Categorical` columns in memory. A traced fit cannot choose, but keeps
+        the choice that `init` or `cells` hold. The key and `n_init` then play no part.
     weight_concentration_prior : float ≥ 1, optional
         The concentration of a symmetric Dirichlet prior on the weights.
     shape_prior : (float, float), optional
@@ -132,10 +138,18 @@ def fit(
     >>> bool(result.status == bj.Status.CONVERGED)
     True
     """
-    options = FitOptions.among(locals())
+    return fit_with(key, x, n_components, FitOptions.among(locals()))
+
+
+def fit_with(key: Array, x: Any, n_components: int, options: FitOptions) -> FitResult:
+    """Do what `fit` does, given its options as one value."""
     check_key(key)
     n_components = check_count("n_components", n_components, 1)
-    if chunks := as_chunks(x, options.sample_weight):
+    if isinstance(x, Chunks) and options.select_columns not in ("auto", False):
+        raise ValueError("select_columns=True needs the data in memory, not in Chunks.")
+    chunks = as_chunks(x, options.sample_weight)
+    if chunks and (chunks is x or not chooses_columns(x, options)):
+        options = options.replace(select_columns=False)
         return in_double_if(
             chunks.needs_double(options.data_bounds),
             lambda: fit_chunks(key, chunks, n_components, options),

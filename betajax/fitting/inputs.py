@@ -57,6 +57,9 @@ class Inputs(NamedTuple):
     thorough: AnyArray = np.True_  # False asks for a short search, for an unlikely candidate.
     search_flags: DataFlags | None = None  # Those of a cheaper likelihood for the search, if any.
     merged_rows: AnyArray = np.float32(0)  # The number of rows, if their repeats were merged.
+    chooses_columns: AnyArray = np.False_
+    sure_piles: AnyArray = np.False_  # This and the next are those of `FitOptions`.
+    scouting: AnyArray = np.False_
 
 
 def validate(
@@ -73,7 +76,10 @@ def validate(
     unstated = options.cells is None and (options.bounds is None or isinstance(options.bounds, str))
     if unstated and init is not None and init.cells.tails is not None:
         # The start's shapes mean something only between its own estimated bounds.
-        options = options.replace(cells=init.cells, bounds=None, resolution=None)
+        cells = (
+            init.cells if is_traced(key, x, vars(options)) else init.cells._replace(freedom=None)
+        )
+        options = options.replace(cells=cells, bounds=None, resolution=None)
     if isinstance(x, Intervals) or _holds_more_than_points(options):
         options = options.replace(clean=False)
     sharded = placement.mesh is not None
@@ -91,11 +97,24 @@ def validate(
         options = options.replace(point_masses=False)  # The user may have counted the pile.
 
     eager = not is_traced(key, x, vars(options))
+    choosing = chooses_columns(x, options) and (sweep or n_components > 1)
+    if choosing and not eager:
+        raise ValueError(
+            "select_columns needs a look at the data. Under jit, vmap or grad, leave it off and "
+            "pass an earlier fit as init, whose columns are then kept."
+        )
+    options = options.replace(select_columns=choosing, sure_piles=options.sure_piles or choosing)
     batch, unit, cells = read_training_rows(family, x, options, log_priors, eager)
     merged = batch.x.shape[0] < x.shape[0]
+    if choosing:
+        cells = cells._replace(freedom=np.zeros_like(cells.step))
+    elif options.fixed is not None or not family.can_choose_columns():
+        cells = cells._replace(freedom=None)
     if init is not None:
         init, cells = _with_same_categories(cast(init, x.dtype), cells)
     encoding = Encoding(cells, _find_flags(family.encoder, batch, cells, options))
+    if options.scouting:
+        encoding = Encoding(cells, family.encoder.search_flags(encoding) or encoding.flags)
     if is_traced(log_priors):
         possible = jnp.isfinite(batch.log_priors.max(axis=1))
         batch = batch._replace(valid=possible if batch.valid is None else batch.valid & possible)
@@ -116,6 +135,30 @@ def validate(
         placement=placement,
         search_flags=family.encoder.search_flags(encoding),
         merged_rows=np.float32(merged * x.shape[0]),
+        chooses_columns=np.bool_(choosing),
+        sure_piles=np.bool_(options.sure_piles),
+        scouting=np.bool_(options.scouting),
+    )
+
+
+def chooses_columns(x: Any, options: FitOptions) -> bool:
+    """Tell whether a fit to the rows `x` chooses its columns. Raise `ValueError` if it cannot."""
+    family, wish = options.fitted_family, options.select_columns
+    if wish and not (family.can_choose_columns() and options.fixed is None):
+        if wish == "auto":
+            return False
+        reason = "fixed components" if family.can_choose_columns() else repr(family)
+        raise ValueError(
+            "select_columns=True needs independent Beta, Binomial or Categorical columns that are "
+            f"free to change, so it cannot go with {reason}."
+        )
+    if wish != "auto":
+        return bool(wish)
+    if len(x.shape) < 2:
+        return False
+    repeats = weigh(options.sample_weight, x, options.weight_kind).repeats
+    return bool(
+        x.shape[1] > (x.shape[0] if repeats is None or is_traced(repeats) else repeats.sum())
     )
 
 
@@ -165,7 +208,8 @@ def read_training_rows(
         if estimated:
             cells = with_tails(batch.x, repeats, cells, encoder.free_ranges(x.shape[1]))
         elif inherited is not None:
-            cells = coarsened(cells._replace(grid=inherited.grid), inherited.coarsened)
+            cells = cells._replace(grid=inherited.grid, freedom=inherited.freedom)
+            cells = coarsened(cells, inherited.coarsened)
         elif steps is None and namespace(batch, cells) is np:
             cells = encoder.with_fractions(batch.x, repeats, cells)
     batch = batch._replace(x=coarsen(batch.x, cells))
@@ -219,7 +263,9 @@ def with_piles(
     elif namespace(x, repeats, cells) is np:
         # The screen passes over the columns that are left out.
         left_out = cells.constant + ~family.encoder.may_pile(x.shape[1])[:, None]
-        piles = find_piles(x, repeats, cells._replace(constant=left_out), doubtful)
+        # Beside so many columns, there are too few rows to tell a heap from a narrow component.
+        inner = options.select_columns is not True
+        piles = find_piles(x, repeats, cells._replace(constant=left_out), doubtful, inner)
     if piles is not None:
         piles = inflate(family).encoder.possible_piles(cells._replace(piles=piles))
         piles = piles if possibly(np.any, piles) else None

@@ -32,8 +32,12 @@ class FitOptions(ModelOptions):
     resolution: Any = None
     cells: Cells | None = None
     point_masses: bool = True
+    select_columns: bool | str = False
     devices: Any = None
     callback: Callback | None = None
+    # The next two are for `TableMixture` alone.
+    sure_piles: bool = False  # Every pile gets a mass, and no model without them is tried.
+    scouting: bool = False  # The cheaper likelihood of the search is used to the end.
 
     def __post_init__(self) -> None:
         if self.cells is not None and not (self.bounds is None and self.resolution is None):
@@ -44,6 +48,10 @@ class FitOptions(ModelOptions):
             raise ValueError(f'bounds must be numbers or "data"; got {self.bounds!r}.')
         if self.point_masses not in (True, False):
             raise ValueError(f"point_masses must be True or False; got {self.point_masses!r}.")
+        if self.select_columns not in ("auto", True, False):
+            raise ValueError(
+                f'select_columns must be "auto", True or False; got {self.select_columns!r}.'
+            )
         if self.init is not None:
             check_mixture(self.init)
         elif self.fixed is not None:

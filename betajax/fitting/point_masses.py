@@ -52,7 +52,7 @@ def solve_rivals(inputs: Inputs, solve: Callable[[Inputs], FitResult]) -> list[S
         return model, solve(model)
 
     piles = inputs.encoding.cells.piles
-    if piles is None or inputs.constraints.fixed is not None:
+    if piles is None or inputs.constraints.fixed is not None or inputs.sure_piles:
         return [solved(piles)]
     evidence = Evidence(inputs)
     plain = None if evidence.has_certain_pile() else solved(None)

@@ -17,7 +17,12 @@ _TOLERATED_BIAS = 0.01
 def refine(inputs: Inputs, mixture: Mixture) -> Inputs | None:
     """Return inputs whose cells are all integrated, if that would change the fitted `mixture`."""
     encoder, (cells, flags) = inputs.family.encoder, inputs.encoding
-    if not flags.ties or cells.grid is not None or not _is_biased(inputs, to_host(mixture)):
+    if (
+        inputs.scouting
+        or not flags.ties
+        or cells.grid is not None
+        or not _is_biased(inputs, to_host(mixture))
+    ):
         return None
     x, weights, cells = to_host((inputs.batch.x, inputs.batch.weights, cells))
     x, weights = x[weights > 0], weights[weights > 0]

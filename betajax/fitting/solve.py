@@ -9,6 +9,7 @@ from jax import Array
 
 from betajax.cells import Encoding
 from betajax.data.batch import DataFlags
+from betajax.fitting.columns.search import ColumnSearch, averaged
 from betajax.fitting.degeneracy import copies, likelihood_loss, mark_redundant
 from betajax.fitting.driver import over_devices, run_em
 from betajax.fitting.em_state import EMState, initial_state, outranks, transfer
@@ -33,18 +34,37 @@ from betajax.mixture import Mixture
 from betajax.mixture.density import sum_log_probs
 from betajax.mixture.inputs import as_recorded
 from betajax.mixture.slots import takes_spare_slots, tight_slots
+from betajax.mixture.ties import pool_sums
 from betajax.runtime.arrays import choose
 from betajax.runtime.batching import by_member
 from betajax.runtime.compiled import program
-from betajax.runtime.tracing import AnyArray, is_traced, only_if, repeat, to_host
+from betajax.runtime.tracing import AnyArray, certainly, is_traced, only_if, repeat, to_host
 
 
 def solve(
-    key: Array, inputs: Inputs, problem: Problem, callback: Callback | None = None
+    key: Array,
+    inputs: Inputs,
+    problem: Problem,
+    callback: Callback | None = None,
+    columns: ColumnSearch | None = None,
 ) -> FitResult:
-    """Fit the active components. The others get weight 0 and come last."""
-    result = finalise(inputs, *reach_maximum(key, inputs, problem, callback), problem.offset)
-    if not inputs.encoding.flags.ties:
+    """Fit the active components. The others get weight 0 and come last.
+
+    With a search for `columns`, the fit chooses those too.
+    """
+    if columns is None:
+        reached = reach_maximum(key, inputs, problem, callback)
+    else:
+        rough = averaged(inputs, problem)
+        start = columns.start(inputs, rough, callback)
+        inputs = inputs._replace(encoding=inputs.encoding._replace(cells=start.cells))
+        problem = rough if inputs.scouting else problem
+        problem = problem._replace(encoding=problem.encoding._replace(cells=start.cells))
+        state = _warm_start(problem, start, inputs.blank_history)
+        sort = np.bool_(inputs.init is None and inputs.batch.log_priors is None)
+        reached = _finish(problem, state, inputs.rule, callback), sort
+    result = finalise(inputs, *reached, problem.offset)
+    if not inputs.encoding.flags.ties or (columns is None and certainly(bool, inputs.scouting)):
         return result
     mixture, flags = as_recorded(result.mixture, inputs.encoding.flags)
     total = over_devices(inputs.placement, mixture, inputs.batch, flags, function=sum_log_probs)
@@ -66,7 +86,10 @@ def solve_inputs(key: Array, inputs: Inputs, callback: Callback | None) -> FitRe
 
 def solve_best(key: Array, inputs: Inputs, callback: Callback | None) -> Solved:
     """Fit on the host, and choose the point masses. Return the chosen model too."""
-    rivals = solve_rivals(_in_slots(inputs), lambda each: solve(key, each, encode(each), callback))
+    columns = ColumnSearch.if_wanted(inputs)
+    rivals = solve_rivals(
+        _in_slots(inputs), lambda each: solve(key, each, encode(each), callback, columns)
+    )
     model, result = shortest_message(rivals)
     result = publish(trim(result, len(inputs.constraints.active)))
     if finer := refine(inputs, result.mixture):
@@ -156,7 +179,7 @@ def _finish(
 def _pool_scarce_columns(problem: Problem, state: EMState, rounds: Array) -> tuple[EMState, Array]:
     """Start again if pooling moves a parameter and a round is left. Return the rounds to go."""
     (mixture, coordinates, *_), constraints = state.iterate, problem.constraints
-    sums = state.iterate.statistics.sums
+    sums = pool_sums(problem.family, state.iterate.statistics.sums, mixture.cells)
     params = problem.family.pool(mixture.params, sums, mixture.cells, constraints.prior)
     params = constraints.keep_fixed(mixture.params, params)
     pooled = initial_state(problem, mixture.weights, params, state.history)

@@ -16,6 +16,7 @@ from betajax.data.precision import in_double_if, needs_double
 from betajax.data.weights import are_frequencies
 from betajax.families import Beta
 from betajax.families.protocols import Family, Prior, check_family
+from betajax.fitting.columns.search import ColumnSearch
 from betajax.fitting.criteria import Criteria, with_laplace_prior
 from betajax.fitting.inputs import Inputs, validate
 from betajax.fitting.options import Callback, FitOptions
@@ -24,7 +25,8 @@ from betajax.fitting.point_masses import score, solve_rivals, unless_degenerate,
 from betajax.fitting.problem import encode
 from betajax.fitting.refinement import refine
 from betajax.fitting.result import FitResult, publish, trim
-from betajax.fitting.solve import solve
+from betajax.fitting.solve import solve, solve_best
+from betajax.mixture.forms import working_form
 from betajax.mixture.slots import loose_slots
 
 _CRITERIA = (*Criteria._fields, "cv")
@@ -81,9 +83,9 @@ def select(
     A degenerate fit, whose likelihood means nothing, is chosen only if all of them are. The sweep
     is compiled once, for the largest candidate. It does not work under `jit` or `vmap`.
 
-    On more than 4,096 rows, or a few hundred costly ones, once a candidate has lost to a smaller
-    one, those larger still get a short search and a tolerance of 0.3 nats. One that wins
-    even so is fitted again in full.
+    On more than 4,096 rows or a few hundred costly ones, and with `select_columns`, once a
+    candidate has lost to a smaller one, those larger still get a short search and a tolerance of
+    0.3 nats. One that wins even so is fitted again in full.
 
     Parameters
     ----------
@@ -128,6 +130,16 @@ def select(
     )
 
 
+def fit_and_score(
+    key: Array, x: ArrayLike, n_components: int, options: FitOptions
+) -> tuple[FitResult, Criteria]:
+    """Fit one number of components, and score it with the likelihood that the fit used."""
+    inputs = validate(x, check_count("n_components", n_components, 1), options)
+    model, result = solve_best(key, inputs, options.callback)
+    prior = with_laplace_prior(options).prior(inputs.unit.dtype)
+    return result, score(model, result._replace(mixture=working_form(result.mixture)), prior)[0]
+
+
 def check_criterion(criterion: str) -> str:
     """Return the name of a criterion, or raise `ValueError`."""
     if criterion not in _CRITERIA:
@@ -170,13 +182,14 @@ def _compare(
     prior = with_laplace_prior(options).prior(inputs.unit.dtype)
     plain_problem = functools.cache(lambda: encode(with_masses(inputs, None)))
     plain_fits: dict[tuple[int, bool], FitResult] = {}
+    columns = ColumnSearch.if_wanted(inputs)
 
     def solve_model(model: Inputs) -> FitResult:
         if model.encoding.cells.piles is not None:
-            return solve(key, model, encode(model), options.callback)
+            return solve(key, model, encode(model), options.callback, columns)
         if (name := (model.constraints.active.sum(), bool(model.thorough))) not in plain_fits:
             problem = plain_problem()._replace(constraints=model.constraints)
-            plain_fits[name] = solve(key, model, problem, options.callback)
+            plain_fits[name] = solve(key, model, problem, options.callback, columns)
         return plain_fits[name]
 
     def assess(model: Inputs, size: int, n_slots: int, rough: bool) -> _Candidate:
@@ -203,7 +216,7 @@ def _compare(
         best, work = 0, inputs.batch.x.shape[0] * inputs.family.pass_cost(inputs.encoding.flags)
         for size, n_slots in zip(sizes, slots, strict=True):
             beaten = any(sizes[best] < other < size for other in sizes[: len(tried)])
-            rough = beaten and work > SINGLE_BLOCK
+            rough = beaten and (work > SINGLE_BLOCK or columns is not None)
             candidate = assess(model, size, n_slots, rough)
             if rough and candidate.rank < tried[best].rank:
                 candidate = min(assess(model, size, n_slots, rough=False), candidate, key=_rank)
@@ -213,7 +226,15 @@ def _compare(
                 break
         return tried
 
-    if inputs.encoding.cells.piles is None or (evidence := Evidence(inputs)).has_certain_pile():
+    settled = inputs.encoding.cells.piles is None or inputs.sure_piles
+    if columns is not None and jax.tree.leaves(inputs.encoding.flags):
+        # Only the best fit is worth the exact likelihood of so many rounded columns.
+        tried = sweep(inputs._replace(scouting=np.True_), lambda _: False)
+        plain_fits.clear()
+        best = _best(tried)
+        tried[best] = assess(inputs, sizes[best], slots[best], rough=False)
+        return _selection(tried, sizes, criterion)
+    if settled or (evidence := Evidence(inputs)).has_certain_pile():
         return _selection(sweep(inputs, lambda _: False), sizes, criterion)
 
     # Too few components fall short wherever a cluster peaks, so the best plain fit must decide.
@@ -263,7 +284,7 @@ def _held_out_loss(key: Array, inputs: Inputs, prior: Prior, callback: Callback 
     loss = 0.0
     for held_out in _draw_folds(key, weights):
         training = part(1 - held_out)
-        result = solve(key, training, encode(training), callback)
+        result = solve(key, training, encode(training), callback, ColumnSearch.if_wanted(inputs))
         loss -= float(score(part(held_out), result, prior)[1])
     return loss
 

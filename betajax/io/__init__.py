@@ -11,7 +11,7 @@ from betajax.io.mixtures import decode_mixture, encode_mixture, least_version
 from betajax.mixture import Mixture
 
 FORMAT = "betajax.Mixture"
-VERSION = 3
+VERSION = 4
 
 
 def save(path: str | os.PathLike[str], mixture: Any) -> None:

@@ -30,6 +30,8 @@ def least_version(document: dict[str, Any]) -> int:
     """Return the earliest format that holds this mixture, so that more releases can read it."""
     new_cells = document["cells"].keys() & {"categories", "tails"}
     shared = "correlation" in document.get("settings", {})
+    if "freedom" in document["cells"]:
+        return 4
     return 3 if new_cells or shared or "groups" in document else 2
 
 
@@ -80,6 +82,7 @@ def decode_mixture(document: dict[str, Any]) -> Mixture:
     columns, n_piles = plain.step.shape, np.shape(cells.piles)[-2:-1]
     shapes = jax.tree.map(np.shape, plain)._replace(
         coarsened=columns,
+        freedom=columns,
         piles=(*columns, *n_piles, 2),
         grid=(*columns[:-1], 2),
         tails=(*columns, 2),
@@ -91,6 +94,8 @@ def decode_mixture(document: dict[str, Any]) -> Mixture:
                 raise ValueError(f"cells.{field} has shape {found.shape}, not {expected}.")
             if field in ("piles", "tails") and (found > 1).any():
                 raise ValueError(f"cells.{field} holds a value above 1.")
+            if field == "freedom" and not np.isin(found, (0, 1, 2)).all():
+                raise ValueError("cells.freedom holds a value other than 0, 1 and 2.")
             if field not in ("bounds", "mean_logs") and (found < 0).any():
                 raise ValueError(f"cells.{field} holds a negative value.")
     plain_cells(cells.step.shape, cells.bounds.dtype, cells.bounds.tolist())  # Checks the bounds.

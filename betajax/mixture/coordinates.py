@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from betajax.mixture import Mixture, assemble
 from betajax.mixture.forms import public_form, working_form
+from betajax.mixture.ties import tie
 from betajax.runtime.tracing import PyTree
 
 _LOGIT_RANGE = 60
@@ -71,7 +72,8 @@ def constrain_active(like: Mixture, free: Unconstrained, active: Array) -> Mixtu
     """Invert `unconstrain`, with weight only on the `active` components, (K,)."""
     logits = jnp.maximum(free.logits, jax.lax.stop_gradient(free.logits.max()) - _LOGIT_RANGE)
     weights = jax.nn.softmax(jnp.where(active, logits, -jnp.inf))
-    return assemble(like.family, weights, like.family.from_coordinates(free.params), like.cells)
+    params = tie(like.family, like.family.from_coordinates(free.params), like.cells)
+    return assemble(like.family, weights, params, like.cells)
 
 
 def flat_coordinates(mixture: Mixture) -> tuple[Array, Callable[[Array], Unconstrained]]:

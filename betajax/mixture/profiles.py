@@ -9,6 +9,7 @@ from betajax.mixture import Mixture
 from betajax.mixture.marginals import component_means
 from betajax.mixture.masses import component_margins
 from betajax.mixture.separation import separation
+from betajax.mixture.ties import informative_columns
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, to_host
 
@@ -26,7 +27,10 @@ class Profile(NamedTuple):
 
 
 def profiles(mixture: Mixture, n_columns: int) -> list[Profile]:
-    """Describe so many of the columns that separate most, and each one's categories that occur."""
+    """Describe so many of the columns that separate most, and each one's categories that occur.
+
+    If the fit chose some columns, the others are left out.
+    """
     mixture, strengths = to_host(mixture), separation(mixture)
     weights, found = mixture.weights / mixture.weights.sum(), []
     categories = mixture.family.category_probabilities(mixture.params)
@@ -38,7 +42,10 @@ def profiles(mixture: Mixture, n_columns: int) -> list[Profile]:
         scores = offsets / max(np.sqrt(weights @ (variances + offsets**2)), 1e-300)
         return Profile(j, code, strengths[j], means, np.sqrt(variances), weights @ means, scores)
 
-    for j in np.argsort(-strengths, kind="stable")[:n_columns].tolist():
+    order = np.argsort(-strengths, kind="stable")
+    if (informative := informative_columns(mixture)).any() and mixture.cells.freedom is not None:
+        order = order[informative[order]]
+    for j in order[:n_columns].tolist():
         if j in categories:
             shares = enumerate(categories[j].T)
             found += [describe(j, code, p, p * (1 - p)) for code, p in shares if p.any()]

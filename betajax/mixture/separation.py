@@ -10,6 +10,7 @@ from betajax.cells import Cells
 from betajax.data.arguments import refuse_traced
 from betajax.mixture import Mixture, check_mixture
 from betajax.mixture.masses import component_margins
+from betajax.mixture.ties import informative_columns
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import to_host
 
@@ -49,7 +50,9 @@ def separation(mixture: Mixture) -> np.ndarray:
     information, categories = np.zeros(d), mixture.family.category_probabilities(mixture.params)
     for j, probabilities in categories.items():
         information[j] = _information(weights, probabilities)
-    numeric = np.setdiff1d(np.flatnonzero(mixture.cells.varies), list(categories))
+    informative = informative_columns(mixture)
+    information *= informative
+    numeric = np.setdiff1d(np.flatnonzero(informative), list(categories))
     if len(numeric):
         margins = jax.tree.map(lambda part: np.asarray(part, float), _margins(mixture))
         n_bins = len(numeric) * len(_CUTS) * k * margins.weights[:, 0].size

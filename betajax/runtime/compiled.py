@@ -13,6 +13,7 @@ import re
 import secrets
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -22,8 +23,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.extend.mlir.passmanager import PassManager
 
 from betajax.runtime import store
-from betajax.runtime.fingerprint import fingerprint
-from betajax.runtime.threads import in_threads
+from betajax.runtime.fingerprint import count_cores, fingerprint
 
 MEMORY_LIMIT = 80 * 2**20
 """The bytes of executables that stay loaded. Each megabyte takes up to 400 of the 65,530 memory
@@ -90,16 +90,23 @@ class Program[T]:
         return self._executable(structure, leaves, static)(*leaves)
 
     def in_threads(self, calls: Sequence[tuple[Any, ...]]) -> list[T]:
-        """Return ``self(*args)`` for each of the `calls`, using all the cores."""
+        """Return ``self(*args)`` for each of the `calls`, using all the cores.
+
+        XLA runs a loop of small kernels on one core, but it runs calls from two threads on two.
+        """
         if needs_jit():
             return [self(*args) for args in calls]
-
-        def run(executable: jax.stages.Compiled, leaves: list[Any]) -> T:
-            return jax.block_until_ready(executable(*leaves))
-
         flat = [jax.tree.flatten(args) for args in calls]
         ready = [(self._executable(structure, leaves, {}), leaves) for leaves, structure in flat]
-        return in_threads([functools.partial(run, *call) for call in ready])
+        x64, device = jax.config.jax_enable_x64, jax.config.values["jax_default_device"]
+
+        def run(call: tuple[jax.stages.Compiled, list[Any]]) -> T:
+            # The caller's settings may be its thread's own.
+            with jax.enable_x64(x64), jax.default_device(device):
+                return jax.block_until_ready(call[0](*call[1]))
+
+        with ThreadPoolExecutor(count_cores()) as pool:
+            return list(pool.map(run, ready))
 
     def _executable(self, structure: Any, leaves: list[Any], static: Any) -> jax.stages.Compiled:
         call = self._function, structure, tuple(map(_type_of, leaves)), (*static.items(),)

@@ -28,6 +28,8 @@ from betajax.families.inflated import Inflated
 from betajax.families.protocols import Costs, Family, GradientStep, Prior, SearchHints
 from betajax.runtime.tracing import AnyArray, PyTree
 
+DEPENDENCES = ("none", "shared", "full")
+
 _LONGEST_STEP = 1.0
 _SOFT_EXCESS = 4.0
 """The pull on a column halves where the others explain this multiple of its remaining variance."""
@@ -97,6 +99,10 @@ class CopulaBeta(Family):
     def _shared(self) -> bool:
         return self.correlation == "shared"
 
+    def _kind(self, cells: Cells) -> tuple[AnyArray, AnyArray]:
+        """Tell whether the columns are correlated at all, and whether by one matrix."""
+        return True, self._shared
+
     def n_columns(self, params: CopulaParams, batch_rank: int = 0) -> int:
         """Return the width of the data, or raise `ValueError` if `params` are misshapen."""
         if not isinstance(params, CopulaParams):
@@ -142,6 +148,7 @@ class CopulaBeta(Family):
         self, params: CopulaParams, sums: _Terms, cells: Cells, prior: Prior
     ) -> CopulaParams:
         """Take one step of Fisher scoring for each component."""
+        correlated, shared = self._kind(cells)
 
         def objective(params: CopulaParams) -> Array:
             terms = jax.tree.map(lambda s, t: (s * t).sum(), sums, self.natural(params, cells))
@@ -152,11 +159,12 @@ class CopulaBeta(Family):
         ) -> CopulaParams:
             shapes, correlation = params.shapes, _in_use(params.correlation, cells)
             n = count + self._prior_rows(cells) + np.finfo(count.dtype).eps
-            symmetric = (slopes.correlation + slopes.correlation.T) / 2
+            symmetric = jnp.where(correlated, slopes.correlation + slopes.correlation.T, 0) / 2
 
             def average(values: Array) -> Array:
                 rows = jnp.where(count > 0, n, 0)
-                return jax.lax.psum(rows * values, _COMPONENTS) / jax.lax.psum(rows, _COMPONENTS)
+                mean = jax.lax.psum(rows * values, _COMPONENTS) / jax.lax.psum(rows, _COMPONENTS)
+                return jnp.where(shared, mean, values)
 
             log_change, change, size = scoring_step(
                 shapes,
@@ -164,11 +172,14 @@ class CopulaBeta(Family):
                 jnp.where(fitted, slopes.shapes, 0) / n,
                 symmetric / n,
                 prior.shape / n,
-                average if self._shared else None,
+                None if shared is False else average,
             )
-            if self._shared:
-                size = jax.lax.pmax(jnp.where(count > 0, size, 0), _COMPONENTS)
-                fitted &= count > 0
+            if shared is not False:
+                largest = jax.lax.pmax(jnp.where(count > 0, size, 0), _COMPONENTS)
+                size, fitted = (
+                    jnp.where(shared, largest, size),
+                    jnp.where(shared, fitted & (count > 0), fitted),
+                )
             # A straight step in accelerated EM's coordinates stays uphill when it is shortened.
             free, step = jax.jvp(
                 _unconstrain,
@@ -225,8 +236,9 @@ class CopulaBeta(Family):
         scatter = jnp.matmul(shares * centred, centred.mT, precision="highest") + 1e-6 * identity
         pull = self._prior_rows(encoding.cells) + 1 + 1e-3 * counts
         correlation = counts * gaussian.as_correlation(scatter) + pull * identity
-        if self._shared:
-            correlation = jnp.broadcast_to(correlation.sum(axis=0), correlation.shape)
+        correlated, shared = self._kind(encoding.cells)
+        correlation = jnp.where(shared, correlation.sum(axis=0, keepdims=True), correlation)
+        correlation = jnp.where(correlated, correlation, identity)
         return CopulaParams(
             _MARGINS.start(features.margins, responsibilities, weights, encoding),
             gaussian.as_correlation(correlation),
@@ -250,8 +262,8 @@ class CopulaBeta(Family):
         excess, left = dependence.excess, 1e-4 if dependence.excess.dtype == jnp.float64 else 0.1
         softened = left * excess + (1 - left) * _SOFT_EXCESS * jnp.log1p(excess / _SOFT_EXCESS)
         divergence = (dependence.log_determinant + softened.sum(axis=1)) / 2
-        if self._shared:
-            divergence = jnp.where(np.arange(len(divergence)) == 0, divergence, 0)
+        copies = self._kind(cells)[1] & (np.arange(len(divergence)) > 0)
+        divergence = jnp.where(copies, 0, divergence)
         return (
             _MARGINS.log_prior(params.shapes, cells, prior) - self._prior_rows(cells) * divergence
         )
@@ -279,7 +291,7 @@ class CopulaBeta(Family):
 
     def costs(self, params: CopulaParams, encoding: Encoding) -> Costs:
         """Charge for the margins and the correlations."""
-        return CopulaCosts(_MARGINS, params.shapes, encoding, self._shared)
+        return CopulaCosts(_MARGINS, params.shapes, encoding, *self._kind(encoding.cells))
 
     def marginal_shapes(self, params: CopulaParams) -> Array:
         """Return the shapes of each column's Beta marginal, (K, d, 2)."""
@@ -306,6 +318,18 @@ class CopulaBeta(Family):
         shapes, roots = params.shapes[labels], jnp.linalg.cholesky(params.correlation)[labels]
         noise = jax.random.normal(key, shapes.shape[:-1], shapes.dtype)
         return normal_scores.values_at(shapes, (roots * noise[:, None]).sum(axis=-1))
+
+
+class AnyCopulaBeta(CopulaBeta):
+    """`CopulaBeta` whose `Cells.dependence` is a position in `DEPENDENCES`, and may be traced."""
+
+    def _kind(self, cells: Cells) -> tuple[AnyArray, AnyArray]:
+        return cells.dependence[0] > 0, cells.dependence[0] == 1
+
+    def share(self, params: CopulaParams, cells: Cells) -> CopulaParams:
+        """Give every component the first one's matrix, if it is shared."""
+        matrices = params.correlation
+        return params._replace(correlation=jnp.where(self._kind(cells)[1], matrices[:1], matrices))
 
 
 class AveragedCopulaBeta(CopulaBeta):

@@ -8,14 +8,15 @@ from jax import Array
 
 from betajax.families.core.costs import ContinuousCosts, Curvature
 from betajax.families.protocols import Charges, Prior
-from betajax.runtime.tracing import PyTree
+from betajax.runtime.tracing import AnyArray, PyTree
 
 
 @dataclasses.dataclass
 class CopulaCosts(ContinuousCosts):
     """The costs of the margins, and of correlations that are uniform on (−1, 1) beforehand."""
 
-    shared: bool
+    correlated: AnyArray
+    shared: AnyArray
 
     def curvature(self, features: PyTree, responsibilities: Array) -> Curvature:
         """Return what the margins need."""
@@ -25,10 +26,10 @@ class CopulaCosts(ContinuousCosts):
         """Add the correlations, each with an information of 1 per row."""
         margins = super().charges(counts, curvature, prior)
         n_varying = self.encoding.cells.varies.sum(dtype=counts.dtype)
-        n_pairs = n_varying * (n_varying - 1) / 2
-        if self.shared:
-            rows = curvature.observed.max(axis=1)  # They spread what is stated only once.
-            n_pairs, counts = n_pairs * rows / rows.sum(), rows.sum()
+        n_pairs = jnp.where(self.correlated, n_varying * (n_varying - 1) / 2, 0)
+        rows = curvature.observed.max(axis=1)  # They spread what is stated only once.
+        n_pairs *= jnp.where(self.shared, rows / rows.sum(), 1)
+        counts = jnp.where(self.shared, rows.sum(), counts)
         return Charges(
             margins.n_parameters + n_pairs,
             margins.message_length + n_pairs * jnp.log1p(4 * counts / 12) / 2,

@@ -83,9 +83,11 @@ class CopulaEncoder(AveragedBetaEncoder):
         Between estimated bounds few values are censored, and approximate scores will do.
         """
         cells, flags = encoding
-        if cells.tails is not None and not flags.rough:
+        if flags.rough or flags.closed_form:
+            return None
+        if cells.tails is not None:
             return dataclasses.replace(flags.untied, ties=flags.ties, wide=False, closed_form=True)
-        if flags.is_linear or flags.missing or flags.rough:
+        if flags.is_linear or flags.missing:
             return None
         return dataclasses.replace(flags, wide=False, coarse=False, rough=True)
 

@@ -12,11 +12,11 @@ from jax import Array
 from betajax.families.core.groups import log_gamma_prior
 from betajax.families.core.layouts import fitted_groups
 from betajax.families.core.shapes import Information, information
-from betajax.families.protocols import Charges, Costs, Prior
+from betajax.families.protocols import Charges, ColumnCosts, Prior
 from betajax.runtime.arrays import dot
 from betajax.runtime.tracing import PyTree
 
-_LOG_PRIOR_RANGE = math.log(math.log(1e8))
+PRIOR_RANGE = math.log(1e8)
 """The message length's prior is log-uniform in the concentration, over eight decades."""
 
 
@@ -28,7 +28,7 @@ class Curvature(NamedTuple):
     terms: PyTree = ()  # Whatever else the family's `information` needs.
 
 
-class GroupCosts(Costs, abc.ABC):
+class GroupCosts(ColumnCosts, abc.ABC):
     """The costs of a `GroupedFamily`, from the Fisher information of each group."""
 
     @abc.abstractmethod
@@ -44,8 +44,8 @@ class GroupCosts(Costs, abc.ABC):
         fisher = self.information(shapes, curvature, jnp.zeros_like(shapes))
         return jax.nn.softplus(log_determinant(fisher) - log_lattice) / 2
 
-    def charges(self, counts: Array, curvature: Curvature, prior: Prior) -> Charges:
-        """Add up the charges of each component's groups."""
+    def by_column(self, counts: Array, curvature: Curvature, prior: Prior) -> Charges:
+        """Return the charges of each component's groups, (K, G)."""
         charged = self.parts_charged(curvature)[None]
         shapes = jnp.where(charged, self.family.layout.groups(self.params), 0)
         n_identified = _n_identified(charged.sum(axis=-1), curvature).astype(shapes.dtype)
@@ -56,13 +56,13 @@ class GroupCosts(Costs, abc.ABC):
             self._laplace(shapes, curvature, prior),
         )
         in_use = (shapes > 0).any(axis=-1)
-        return jax.tree.map(lambda cost: jnp.where(in_use, cost, 0).sum(axis=-1), by_group)
+        return jax.tree.map(lambda cost: jnp.where(in_use, cost, 0), by_group)
 
     def _message_length(self, shapes: Array, n_identified: Array, curvature: Curvature) -> Array:
         n_parts = jnp.maximum((shapes > 0).sum(axis=-1), 1).astype(shapes.dtype)
         total = shapes.sum(axis=-1)
         log_prior = jax.lax.lgamma(n_parts) - n_parts * jnp.log(jnp.where(total > 0, total, 1))
-        log_lattice = 2 * (log_prior - _LOG_PRIOR_RANGE) + n_parts * math.log(12)
+        log_lattice = 2 * (log_prior - math.log(PRIOR_RANGE)) + n_parts * math.log(12)
         # The Fisher information is singular in a parameter that the data cannot determine.
         plain = n_identified * jnp.log1p(curvature.observed / 12) / 2
         full = self.statement_cost(shapes, curvature, log_lattice)

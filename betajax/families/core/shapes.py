@@ -3,6 +3,7 @@
 Parts lie on the last axis. A shape of exactly 0 marks a part that is left out.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -87,22 +88,56 @@ def solve_shapes(shapes: Array, logs: Array, pull: Array, decay: Array) -> Array
     present = shapes > 0
     target = _widen(logs, present) - decay
 
-    def newton_step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        a, _, count = state
+    def relative_change(a: Array) -> tuple[Array, Array]:
         safe = jnp.where(present, a, 1)
         gradient = target + pull / safe - mean_logs(a)
         held = jnp.where(gradient < 0, a <= MIN_SHAPE, a >= MAX_SHAPE)
         variances, _, slack = information(a, pull, held)
         change = variances * (gradient + (variances * gradient).sum() / slack) / safe
+        return change, jnp.abs(variances * target).sum() / slack
+
+    return _newton(shapes, relative_change)
+
+
+def solve_shared(shapes: Array, logs: Array, rows: Array, pull: Array, decay: Array) -> Array:
+    """Solve for K sets of shapes, (K, P), whose sums are equal and stay so.
+
+    The objective is the sum of those of `solve_shapes`, weighted by the `rows`, (K,). Each set's
+    own Newton step is corrected by a Lagrange term. A set without rows keeps its proportions.
+    """
+    target = jax.vmap(_widen)(logs, shapes > 0) - decay[:, None]
+
+    def relative_change(a: Array) -> tuple[Array, Array]:
+        variances, total_variance, slack = information(a, pull[:, None])
+        gradient = target + pull[:, None] / a - mean_logs(a)
+        along = variances / variances.sum(axis=1, keepdims=True)
+        # The slope and the curvature in the sum, with the proportions at their best for it.
+        slopes, firmness = (along * gradient).sum(axis=1), slack / total_variance / variances.sum(1)
+        growth = (rows * slopes).sum() / ((rows * firmness).sum() + np.finfo(a.dtype).tiny)
+        change = (variances * (gradient - slopes[:, None]) + along * growth) / a
+        errors = jnp.where(rows > 0, jnp.abs(variances * target).sum(axis=1) / slack, 0)
+        return jnp.where(
+            rows[:, None] > 0, change, growth / a.sum(axis=1, keepdims=True)
+        ), errors.max()
+
+    return _newton(shapes, relative_change)
+
+
+def _newton(shapes: Array, relative_change: Callable[[Array], tuple[Array, Array]]) -> Array:
+    """Take the steps of `relative_change`, which also gives their error in units of rounding."""
+
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        a, _, count = state
+        change, error = relative_change(a)
         excess = jnp.maximum(change, -change / 0.4).max()
         stepped = jnp.clip(a * (1 + change / jnp.maximum(excess, 1)), MIN_SHAPE, MAX_SHAPE)
-        stepped = jnp.where(present & jnp.isfinite(excess), stepped, a)
+        stepped = jnp.where((shapes > 0) & jnp.isfinite(excess), stepped, a)
         # Below the rounding error of the mean logarithms, further steps are noise.
-        noise = 4 * np.finfo(a.dtype).eps * jnp.abs(variances * target).sum() / slack
+        noise = 4 * np.finfo(a.dtype).eps * error
         return stepped, excess > _LAST_STEP + jnp.minimum(noise, 0.9), count + 1
 
     initial = (shapes, jnp.array(True), jnp.array(0))
-    return jax.lax.while_loop(lambda s: s[1] & (s[2] < _MAX_STEPS), newton_step, initial)[0]
+    return jax.lax.while_loop(lambda s: s[1] & (s[2] < _MAX_STEPS), step, initial)[0]
 
 
 def borrow_moments(counts: Array, *sums: Array) -> PyTree:

@@ -167,6 +167,14 @@ class Inflated(Family):
 
     # Coordinates
 
+    def columns_of(self, tree: WithMasses) -> WithMasses:
+        """Add those of the masses."""
+        return WithMasses(self.base.columns_of(tree.base), slice(None))
+
+    def share(self, params: WithMasses, cells: Cells) -> WithMasses:
+        """Ask the base family."""
+        return params._replace(base=self.base.share(params.base, cells))
+
     def to_coordinates(self, params: WithMasses) -> WithMasses:
         """Add the logits of the masses. A single column has one set for all the components."""
         logits = params.masses[:1] if params.masses.shape[1] == 1 else params.masses

@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import operator
 
+import jax
 from jax import Array
 
 from betajax.cells import Cells
@@ -28,18 +30,28 @@ class InflatedCosts(Costs):
         return self.base.curvature(features.base, extended), responsibilities.sum(axis=1)
 
     def charges(self, counts: Array, curvature: PyTree, prior: Prior) -> Charges:
-        """Add a parameter for each mass, and to the message the place of each inner pile."""
-        base, cells = self.base.charges(counts, curvature[0], prior), self.encoding.cells
-        shares = curvature[1] / curvature[1].sum()  # They spread what is stated only once.
-        naming = naming_costs(cells).sum() * shares
-        n_masses, rows = cells.has_pile.sum(dtype=counts.dtype), counts
-        if cells.shares_masses:
-            n_masses, rows = n_masses * shares, curvature[1].sum()
-        return Charges(
-            base.n_parameters + n_masses,
-            base.message_length + n_masses * stating_cost(rows) + naming,
-            base.laplace + n_masses * stating_cost(rows, 2 * math.pi) + naming,
+        """Add the charges of the masses to those of the base family."""
+        base, own = (
+            self.base.charges(counts, curvature[0], prior),
+            self._masses(counts, curvature[1]),
         )
+        return jax.tree.map(lambda base, own: base + own.sum(axis=1), base, own)
+
+    def by_column(self, counts: Array, curvature: PyTree, prior: Prior) -> Charges:
+        """Do the same for each column."""
+        base = self.base.by_column(counts, curvature[0], prior)
+        return jax.tree.map(operator.add, base, self._masses(counts, curvature[1]))
+
+    def _masses(self, counts: Array, seen: Array) -> Charges:
+        """Charge a parameter for each mass, (K, d), and the message the place of an inner pile."""
+        cells, rows = self.encoding.cells, counts[:, None]
+        shares = (seen / seen.sum())[:, None]  # They spread what is stated only once.
+        naming = naming_costs(cells).sum(axis=1)[None] * shares
+        n_masses = cells.has_pile.sum(axis=1, dtype=counts.dtype)[None]
+        if cells.shares_masses:
+            n_masses, rows = n_masses * shares, seen.sum()
+        message, laplace = (n_masses * stating_cost(rows, each) for each in (12, 2 * math.pi))
+        return Charges(n_masses, message + naming, laplace + naming)
 
 
 def naming_costs(cells: Cells) -> AnyArray:

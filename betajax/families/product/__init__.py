@@ -47,6 +47,14 @@ class ProductCosts(Costs):
         each = (own.charges(counts, curvature[k], prior) for k, own in self.parts.items())
         return jax.tree.map(lambda *costs: sum(jnp.asarray(c, counts.dtype) for c in costs), *each)
 
+    def by_column(self, counts: Array, curvature: ByPart, prior: Prior) -> Charges:
+        """Put each part's charges in its columns."""
+        total = [jnp.zeros((len(counts), len(self.encoding.cells.step)), counts.dtype)] * 3
+        for part in self.family.parts:
+            own = self.parts[part.name].by_column(counts, curvature[part.name], prior)
+            total = [sums.at[:, part.own].add(new) for sums, new in zip(total, own, strict=True)]
+        return Charges(*total)
+
 
 class Product(Family):
     """A family whose groups of columns follow different families, independently in a component.
@@ -154,6 +162,18 @@ class Product(Family):
     def with_categories(self, params: ByPart, size: int) -> ByPart:
         """Ask each part."""
         return self._each(lambda p, own: p.family.with_categories(own, size), params)
+
+    def can_choose_columns(self) -> bool:
+        """Tell whether all the parts can."""
+        return all(part.family.can_choose_columns() for part in self.parts)
+
+    def columns_of(self, tree: ByPart) -> ByPart:
+        """Return the columns of each part."""
+        return self._each(lambda p, own: jax.tree.map(lambda _: p.own, own), tree)
+
+    def share(self, params: ByPart, cells: Cells) -> ByPart:
+        """Ask each part."""
+        return self._each(lambda p, own: p.family.share(own, p.cells(cells)), params)
 
     def to_coordinates(self, params: ByPart) -> ByPart:
         """Return each part's coordinates."""

@@ -5,7 +5,7 @@ optional: `SearchHints`, `Costs` and the step rule have defaults, and of `Moment
 are needed.
 """
 
-from betajax.families.protocols.costs import Charges, Costs, Prior
+from betajax.families.protocols.costs import Charges, ColumnCosts, Costs, Prior
 from betajax.families.protocols.encoder import Encoder
 from betajax.families.protocols.family import Family, SearchHints, check_family
 from betajax.families.protocols.moments import Moments
@@ -18,6 +18,7 @@ from betajax.families.protocols.steps import ExactStep, GradientStep
 
 __all__ = [
     "Charges",
+    "ColumnCosts",
     "Costs",
     "Encoder",
     "ExactStep",

@@ -48,3 +48,15 @@ class Costs:
         n_parameters = component_coordinates(self.family, self.params).shape[1]
         cost = n_parameters * jnp.log1p(counts / 12) / 2
         return Charges(n_parameters, cost, cost)
+
+    def by_column(self, counts: Array, curvature: PyTree, prior: Prior) -> Charges:
+        """Return the charges as arrays, (K, d), if the family can choose its columns."""
+        raise NotImplementedError
+
+
+class ColumnCosts(Costs):
+    """Costs that are the sum of those `by_column`."""
+
+    def charges(self, counts: Array, curvature: PyTree, prior: Prior) -> Charges:
+        """Add up the charges of each component's columns."""
+        return Charges(*(each.sum(axis=-1) for each in self.by_column(counts, curvature, prior)))

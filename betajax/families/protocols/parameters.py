@@ -30,6 +30,18 @@ class Parametrisation(abc.ABC):
         """Return `params` with room for so many category codes."""
         return params
 
+    def can_choose_columns(self) -> bool:
+        """Tell whether the columns are independent, and their statistics show what each gains."""
+        return False
+
+    def columns_of(self, tree: PyTree) -> PyTree:
+        """Index the columns that lie along the second axis of each parameter or statistic."""
+        return jax.tree.map(lambda _: slice(None), tree)
+
+    def share(self, params: PyTree, cells: Cells) -> PyTree:
+        """Give all components the first one's value of what `cells` tie, short of whole columns."""
+        return params
+
     @abc.abstractmethod
     def to_coordinates(self, params: PyTree) -> PyTree:
         """Map the parameters to numbers that may take any real value."""

@@ -10,6 +10,7 @@ from jax import Array
 from betajax.fitting.problem import Problem
 from betajax.fitting.settings import SEARCH
 from betajax.runtime.arrays import dot, normalise
+from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray
 
 
@@ -25,10 +26,16 @@ class Embedding(NamedTuple):
         return jnp.maximum(squares - 2 * dot(centres, self.points), 0)
 
 
+@program
+def embed_rows(summary: Problem) -> AnyArray:
+    """Return the encoder's points, (D, M)."""
+    features, weights, _ = summary.block
+    return summary.family.encoder.embed(features, weights, summary.encoding)
+
+
 def embed(key: Array, summary: Problem) -> Embedding:
     """Take the encoder's points, or their leading principal components if they are long."""
-    features, weights, _ = summary.block
-    points = summary.family.encoder.embed(features, weights, summary.encoding)
+    points, weights = embed_rows(summary), summary.block.weights
     if not isinstance(points, Array) or len(points) > SEARCH.max_dimensions:
         points = _principal_scores(key, points, weights, summary.active)
     return Embedding(points, weights)
