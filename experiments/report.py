@@ -23,6 +23,7 @@ SOURCES = {
         f"twelve tables of mixed columns, most of them in {_UCI}, and Byar's prostate trial in the "
         "R package clustMD, each as a comma-separated file with a header"
     ),
+    "wide": "the R packages RPMM, COCOA and DMtest, as comma-separated files with a row per sample",
     "counts": "the R package DirichletMultinomial (after Holmes, Harris and Quince, 2012)",
     "sentiment": f"Sentiment Labelled Sentences (Kotzias et al., 2015) in {_UCI}",
     "images": (

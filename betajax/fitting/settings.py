@@ -47,6 +47,7 @@ class SEARCH:
     # Subsamples, for other rows
     rows_per_component = 256  # The size of the first subsample, from one block to `cheap_rows`.
     cheap_rows = 2**14
+    first_slack = 1.3  # Data up to this many times that size is used whole.
     max_second_rows = 2**16  # The limits on the second subsample: its rows,
     max_second_size = 2**20  # and its rows × components.
     whole_data_slack = 1.6  # Data up to this many times that size is used whole.

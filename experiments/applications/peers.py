@@ -64,6 +64,17 @@ def mclust(frame: pd.DataFrame, n_clusters: int, seed: int) -> np.ndarray:
     return np.array(labels or [0] * len(frame), int)
 
 
+def on_common_scale() -> dict[str, Clusterer]:
+    """Return peers for columns that are all proportions, which they take as they are."""
+
+    def cluster(model: Any, frame: pd.DataFrame, n_clusters: int, seed: int) -> np.ndarray:
+        filled = frame.fillna(frame.mean()).to_numpy()
+        return model(n_clusters, n_init=N_INIT, random_state=seed).fit_predict(filled)
+
+    diagonal = partial(GaussianMixture, covariance_type="diag")
+    return {"Gaussian, diagonal": partial(cluster, diagonal), "k-means": partial(cluster, KMeans)}
+
+
 def installed() -> dict[str, Clusterer]:
     """Return the peers by name. mclust is among them if R has it."""
     peers: dict[str, Clusterer] = {

@@ -26,7 +26,8 @@ def subsample_sizes(problem: Problem, batch: Batch) -> list[int | None]:
     if whole or isinstance(batch.x, SparseRows) or _is_binned(problem, n):
         return [None]
     wanted = min(SEARCH.rows_per_component * n_slots, SEARCH.cheap_rows)
-    first = min(n, max(SINGLE_BLOCK, wanted))
+    first = max(SINGLE_BLOCK, wanted)
+    first = n if n <= SEARCH.first_slack * first else first
     most = min(SEARCH.max_second_rows, SEARCH.max_second_size / n_slots)
     second = int(most / problem.family.hints.cost**0.5)
     second = n if n <= SEARCH.whole_data_slack * second else second
