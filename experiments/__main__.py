@@ -1,4 +1,4 @@
-"""Run the four applications and the synthetic study.
+"""Run the applications and the synthetic study.
 
 Run as `python -m experiments [data folder]`. Tables and figures go to results/.
 """
@@ -8,12 +8,12 @@ from pathlib import Path
 from experiments import report
 from experiments.applications import (
     credit,
-    general,
     medical,
+    raw_tables,
     segmentation,
     sentiment,
     synthetic,
-    tables,
+    wide,
 )
 
 
@@ -21,13 +21,11 @@ def main(data: Path | None = None) -> None:
     """Run every experiment whose data is there, and then say which data was missing."""
     synthetic.main()
     missing = []
-    results: dict[str, tables.Results] = {}
-    for experiment in (medical, credit, general, segmentation, sentiment):
+    for experiment in (medical, credit, raw_tables, wide, segmentation, sentiment):
         try:
-            results |= experiment.main(data) or {}
+            experiment.main(data)
         except report.MissingDataError as error:
             missing.append(f"Skipped {experiment.__name__}: {error}")
-    tables.write("medical_and_credit", results)
     if missing:
         raise report.MissingDataError("\n".join(missing))
 

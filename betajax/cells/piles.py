@@ -52,23 +52,27 @@ class _Levels(NamedTuple):
 
 
 def find_piles(
-    x: np.ndarray, repeats: np.ndarray | None, cells: Cells, doubtful: bool, inner: bool = True
+    x: np.ndarray,
+    repeats: np.ndarray | None,
+    cells: Cells,
+    doubtful: bool,
+    least: tuple[float, float] = (0, 0),
 ) -> np.ndarray | None:
     """Return the `Cells.piles` of rows, (N, d), that were each seen `repeats` times, or None.
 
     On a coarse scale the peak of a cluster looks like a pile, and only a fit can tell them apart.
-    Such `doubtful` piles are left out unless they are asked for. Without `inner`, only the bounds
-    are tested.
+    Such `doubtful` piles are left out unless they are asked for. A pile must hold the `least`
+    shares of its column's values, at a bound and elsewhere.
     """
     if repeats is not None and not repeats.all():
         x, repeats = x[repeats > 0], repeats[repeats > 0]
     suspects, windows, tests = [], [], []
-    possible = _may_repeat(x, repeats, cells) if inner else (cells.reach > 0).any(axis=1)
+    possible = _may_repeat(x, repeats, cells) if least[1] < 1 else (cells.reach > 0).any(axis=1)
     for j in np.flatnonzero(cells.varies & possible):
         levels = _count_levels(x[:, j], repeats, cells.columns([j]))
         n = levels.totals[-1]
         for i, *test in _suspects(levels):
-            if not inner and 0 < levels.values[i] < 1:
+            if levels.counts[i] < n * least[int(0 < levels.values[i] < 1)]:
                 continue
             suspects.append((j, levels.values[i], levels.widths[i]))
             rows = math.sqrt(n) / 2

@@ -314,7 +314,8 @@ class MixtureEstimator(FittedMixture):
             raise ValueError(
                 'init, fixed, labels and row_prior name components, so they cannot go with "auto".'
             )
-        sizes = range(1, check_count("max_components", self.max_components, 1) + 1)
+        most = check_count("max_components", self.max_components, 1)
+        sizes = range(1, (len(options.get("searched", ())) or most) + 1)
         chosen = select(
             self._key(), x, sizes, criterion=self.criterion, patience=_AUTO_PATIENCE, **options
         )

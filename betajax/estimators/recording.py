@@ -6,7 +6,6 @@ import numpy as np
 
 from betajax.cells import Cells
 from betajax.cells.detection import STEP_ROWS
-from betajax.cells.geometry import on_piles
 from betajax.cells.piles import find_piles
 from betajax.cells.ranges import FEW_LEVELS
 from betajax.data.blocks import stratified_rows
@@ -63,13 +62,10 @@ def _heavy_piles(
     if not tied:
         return None
     own = cells.columns(tied)
-    piles = find_piles((x[:, tied] - own.low) / own.span, repeats, own, doubtful=False)
+    least = _HEAVY_AT_BOUND, _HEAVY_INSIDE
+    piles = find_piles((x[:, tied] - own.low) / own.span, repeats, own, False, least)
     if piles is None:
         return None
-    marks = on_piles(((sample[:, tied] - own.low) / own.span).T, own._replace(piles=piles))
-    least = np.where(piles[..., 0] % 1 == 0, _HEAVY_AT_BOUND, _HEAVY_INSIDE)
-    heavy = marks.sum(axis=2) >= least * n_seen[tied, None]
-    order = np.argsort(~heavy, axis=1, kind="stable")[:, : max(heavy.sum(axis=1).max(), 2)]
-    whole = np.zeros((x.shape[1], order.shape[1], 2))
-    whole[tied] = np.take_along_axis(piles * heavy[..., None], order[..., None], axis=1)
-    return whole if heavy.any() else None
+    whole = np.zeros((x.shape[1], *piles.shape[1:]))
+    whole[tied] = piles
+    return whole

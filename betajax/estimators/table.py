@@ -155,9 +155,8 @@ class TableMixture(MixtureEstimator):
         scouts = {kind: self._scout(x, options | scouting_model(recording, kind)) for kind in kinds}
         best = min(kinds, key=lambda kind: scouts[kind][0])
         options |= exact_model(recording, best)
-        if self.n_components != "auto":
-            options["init"] = as_start(scouts[best][1], options["family"], recording.cells)
-        return solve(options)
+        found = (as_start(each, options["family"], recording.cells) for each in scouts[best][1])
+        return solve(options | {"searched": tuple(found)})
 
     def _dependences(
         self, x: np.ndarray, options: dict[str, Any], recording: Recording
@@ -178,17 +177,18 @@ class TableMixture(MixtureEstimator):
         # With one component, a correlation of its own is a shared one.
         return DEPENDENCES[: 2 if self.n_components == 1 else 3]
 
-    def _scout(self, x: np.ndarray, options: dict[str, Any]) -> tuple[float, Mixture]:
-        """Return a fit's criterion and its mixture. For a given K, "mml" stands in for "cv"."""
+    def _scout(self, x: np.ndarray, options: dict[str, Any]) -> tuple[float, list[Mixture]]:
+        """Return the best criterion, and a mixture for each K that was tried."""
         name = check_criterion(self.criterion)
         if isinstance(self.n_components, str):
             sweep = self._select(x, options)
             values: Any = sweep.cv if name == "cv" else getattr(sweep.criteria, name)
-            result, value = sweep.best, values[sweep.candidates.index(sweep.n_components)]
+            fits, place = sweep.fits, sweep.candidates.index(sweep.n_components)
+            result, value = fits[place], values[place]
         else:
             result, scores = fit_and_score(self._key(), x, self.n_components, FitOptions(**options))
-            value = getattr(scores, name.replace("cv", "mml"))
-        return float(unless_degenerate(value, result)), to_numpy(result.mixture)
+            fits, value = (result,), getattr(scores, name.replace("cv", "mml"))
+        return float(unless_degenerate(value, result)), [to_numpy(fit.mixture) for fit in fits]
 
     def _keep(self, mixture: Mixture) -> None:
         self._keep_mixture(mixture)

@@ -60,6 +60,7 @@ class Inputs(NamedTuple):
     chooses_columns: AnyArray = np.False_
     sure_piles: AnyArray = np.False_  # This and the next are those of `FitOptions`.
     scouting: AnyArray = np.False_
+    searched: AnyArray = np.False_  # `init` is the result of a search, so none is needed.
 
 
 def validate(
@@ -110,6 +111,8 @@ def validate(
         cells = cells._replace(freedom=np.zeros_like(cells.step))
     elif options.fixed is not None or not family.can_choose_columns():
         cells = cells._replace(freedom=None)
+    if options.searched and not sweep:
+        init = options.searched[0]
     if init is not None:
         init, cells = _with_same_categories(cast(init, x.dtype), cells)
     encoding = Encoding(cells, _find_flags(family.encoder, batch, cells, options))
@@ -138,6 +141,7 @@ def validate(
         chooses_columns=np.bool_(choosing),
         sure_piles=np.bool_(options.sure_piles),
         scouting=np.bool_(options.scouting),
+        searched=np.bool_(len(options.searched) > 0),
     )
 
 
@@ -264,8 +268,8 @@ def with_piles(
         # The screen passes over the columns that are left out.
         left_out = cells.constant + ~family.encoder.may_pile(x.shape[1])[:, None]
         # Beside so many columns, there are too few rows to tell a heap from a narrow component.
-        inner = options.select_columns is not True
-        piles = find_piles(x, repeats, cells._replace(constant=left_out), doubtful, inner)
+        least = (0, 1 if options.select_columns is True else 0)
+        piles = find_piles(x, repeats, cells._replace(constant=left_out), doubtful, least)
     if piles is not None:
         piles = inflate(family).encoder.possible_piles(cells._replace(piles=piles))
         piles = piles if possibly(np.any, piles) else None

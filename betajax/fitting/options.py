@@ -35,9 +35,10 @@ class FitOptions(ModelOptions):
     select_columns: bool | str = False
     devices: Any = None
     callback: Callback | None = None
-    # The next two are for `TableMixture` alone.
+    # The rest are for `TableMixture` alone.
     sure_piles: bool = False  # Every pile gets a mass, and no model without them is tried.
     scouting: bool = False  # The cheaper likelihood of the search is used to the end.
+    searched: tuple[Mixture, ...] = ()  # What such fits found, one for each K, to be finished.
 
     def __post_init__(self) -> None:
         if self.cells is not None and not (self.bounds is None and self.resolution is None):

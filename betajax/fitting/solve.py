@@ -141,7 +141,7 @@ def reach_maximum(
         return afresh(), unlabelled
     warm = _warm_start(problem, inputs.init, inputs.blank_history)
     warm = _finish(problem, warm, inputs.rule, callback)
-    if inputs.constraints.fixed is not None:
+    if inputs.constraints.fixed is not None or certainly(bool, inputs.searched):
         return warm, np.False_
     in_doubt = _in_doubt(problem, inputs.init, warm)
     kept: tuple[EMState, AnyArray] = warm, np.False_

@@ -27,7 +27,7 @@ from betajax.fitting.refinement import refine
 from betajax.fitting.result import FitResult, publish, trim
 from betajax.fitting.solve import solve, solve_best
 from betajax.mixture.forms import working_form
-from betajax.mixture.slots import loose_slots
+from betajax.mixture.slots import in_slots, loose_slots
 
 _CRITERIA = (*Criteria._fields, "cv")
 _FOLDS = 5
@@ -196,6 +196,8 @@ def _compare(
         check_size(n_slots, inputs.batch.x)
         constraints = inputs.constraints._replace(active=np.arange(n_slots) < size)
         sized = model._replace(constraints=constraints)
+        if options.searched:
+            sized = sized._replace(init=in_slots(options.searched[sizes.index(size)], n_slots))
         if rough:
             rule = sized.rule._replace(tol=np.maximum(sized.rule.tol, _ROUGH_TOL))
             sized = sized._replace(rule=rule, thorough=np.False_)
@@ -279,7 +281,7 @@ def _held_out_loss(key: Array, inputs: Inputs, prior: Prior, callback: Callback 
 
     def part(fractions: np.ndarray) -> Inputs:
         kept = inputs.placement.put((weights * fractions).astype(weights.dtype))
-        return inputs._replace(batch=inputs.batch._replace(weights=kept))
+        return inputs._replace(batch=inputs.batch._replace(weights=kept), init=None)
 
     loss = 0.0
     for held_out in _draw_folds(key, weights):

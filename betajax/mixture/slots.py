@@ -39,10 +39,15 @@ def with_spare_slots(mixture: Mixture, batch: Batch) -> Mixture:
     work = max(work, (slots * sum(leaf.size for leaf in jax.tree.leaves(mixture.params)) // k) ** 2)
     if work > _LITTLE_WORK or namespace(mixture, batch) is not np:
         return mixture
-    weights = np.zeros(slots, mixture.weights.dtype)
+    return in_slots(mixture, slots)
+
+
+def in_slots(mixture: Mixture, slots: int) -> Mixture:
+    """Add copies of the last component, with weight zero, to a mixture on the host."""
+    k, weights = mixture.n_components, np.zeros(slots, mixture.weights.dtype)
     weights[:k] = mixture.weights
-    params = take(mixture.params, np.minimum(np.arange(slots), k - 1))
-    return assemble(mixture.family, weights, params, mixture.cells)
+    params, masses = take((mixture.params, mixture.masses), np.minimum(np.arange(slots), k - 1))
+    return assemble(mixture.family, weights, params, mixture.cells, masses)
 
 
 def first_components[T](tree: T, n_components: int) -> T:

@@ -1,4 +1,4 @@
-"""Cluster, model and classify three credit tables.
+"""Cluster and classify three credit tables.
 
 Run ``python -m experiments.applications.credit [data folder]``.
 
@@ -9,18 +9,19 @@ same applications in two ways, and of Statlog German Credit (Hofmann).
 from pathlib import Path
 
 from experiments import report
-from experiments.applications import tables
-from experiments.applications.tables import Results, Table, compare
+from experiments.applications import frames
+from experiments.applications.frames import Table
+from experiments.applications.tables import compare
 
 
 def load(data: Path | None = None) -> dict[str, Table]:
     """Return the tables."""
-    return tables.load(["crx", "Australian", "German"], data)
+    return frames.load_all(["crx", "Australian", "German"], data)
 
 
-def main(data: Path | None = None) -> dict[str, Results]:
+def main(data: Path | None = None) -> None:
     """Write results/credit.md and results/credit.png."""
-    return compare("credit", load(data))
+    compare("credit", load(data))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ The labels are those of the people who collected each table; the data folder's S
 them. Iris, wine and the diagnostic Wisconsin table come with scikit-learn.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,6 +84,11 @@ def load(name: str, data: Path | None = None) -> Table:
         return Table(x, y.to_numpy())
     source = SOURCES[name]
     return read_table(report.data_path(source.path, data), *source[1:])
+
+
+def load_all(names: Iterable[str], data: Path | None = None) -> dict[str, Table]:
+    """Return several tables by name."""
+    return {name: load(name, data) for name in names}
 
 
 def read_table(

@@ -1,4 +1,4 @@
-"""Cluster, model and classify four medical tables.
+"""Cluster and classify four medical tables.
 
 Run ``python -m experiments.applications.medical [data folder]``.
 
@@ -9,23 +9,24 @@ are the UCI copies of the original Wisconsin table (Wolberg), Statlog Heart and 
 from pathlib import Path
 
 from experiments import report
-from experiments.applications import tables
-from experiments.applications.tables import Results, Table, compare
+from experiments.applications import frames
+from experiments.applications.frames import Table
+from experiments.applications.tables import compare
 
 
 def load(data: Path | None = None) -> dict[str, Table]:
     """Return the tables, or only the bundled one if the files are missing."""
-    found = tables.load(["Wisconsin diagnostic"])
+    found = frames.load_all(["Wisconsin diagnostic"])
     try:
-        found |= tables.load(["Wisconsin original", "heart", "Haberman"], data)
+        found |= frames.load_all(["Wisconsin original", "heart", "Haberman"], data)
     except report.MissingDataError as error:
         print(f"{error}\nGoing on with: {', '.join(found)}.")
     return found
 
 
-def main(data: Path | None = None) -> dict[str, Results]:
+def main(data: Path | None = None) -> None:
     """Write results/medical.md and results/medical.png."""
-    return compare("medical", load(data))
+    compare("medical", load(data))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Other tools that cluster a frame, each with the preprocessing that it needs and no tuning."""
 
+import importlib.util
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -76,15 +77,16 @@ def on_common_scale() -> dict[str, Clusterer]:
 
 
 def installed() -> dict[str, Clusterer]:
-    """Return the peers by name. mclust is among them if R has it."""
+    """Return the peers by name. StepMix and mclust are among them if they are installed."""
     peers: dict[str, Clusterer] = {
         "Gaussian, diagonal": partial(
             _scikit_learn, partial(GaussianMixture, covariance_type="diag")
         ),
         "Gaussian, full": partial(_scikit_learn, GaussianMixture),
         "k-means": partial(_scikit_learn, KMeans),
-        "StepMix": stepmix,
     }
+    if importlib.util.find_spec("stepmix"):
+        peers["StepMix"] = stepmix
     probe = ["Rscript", "-e", "library(mclust)"]
     if shutil.which("Rscript") and not subprocess.run(probe, capture_output=True).returncode:
         peers["mclust"] = mclust

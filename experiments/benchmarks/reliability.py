@@ -9,16 +9,17 @@ from pathlib import Path
 import jax
 import numpy as np
 import pandas as pd
+from sklearn.preprocessing import MinMaxScaler
 from tqdm import tqdm
 
 import betajax as bj
 from experiments import report
-from experiments.applications import credit, general, medical, tables
 from experiments.benchmarks.problems import Design, random_problem
 
 SEEDS = range(10_000, 10_100)
 """None of these was used to tune the search."""
 N_KEYS = 20
+NUMERIC_TABLES = ()
 
 DESIGNS = [
     *(
@@ -83,8 +84,8 @@ def simulated() -> str:
 
 def real_tables(data: Path | None) -> Iterator[tuple[str, bj.Family, np.ndarray, int]]:
     """Yield each table's name, its family, its rows and its K."""
-    for name, (x, y) in (medical.load(data) | credit.load(data) | general.load(data)).items():
-        yield name, bj.Beta(), tables.unit_scaler().fit_transform(x), len(np.unique(y))
+    for name, (x, y) in frames.load_all(NUMERIC_TABLES, data).items():
+        yield name, bj.Beta(), MinMaxScaler(clip=True).fit_transform(x), len(np.unique(y))
     twins = pd.read_csv(report.data_path("counts/Twins.csv", data), index_col=0)
     yield "twin study", bj.DirichletMultinomial(), twins.to_numpy(float).T, 4
 

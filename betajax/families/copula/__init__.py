@@ -85,7 +85,7 @@ class CopulaBeta(Family):
 
     Params: ClassVar[type[CopulaParams]] = CopulaParams
     encoder = CopulaEncoder("CopulaBeta")
-    hints = SearchHints(cost=10)
+    hints = property(lambda self: SearchHints(cost=10, coupled=self._shared))  # type: ignore[assignment]
     step_rule = GradientStep()
     weak_shape_prior = _MARGINS.weak_shape_prior
 
@@ -132,7 +132,7 @@ class CopulaBeta(Family):
     def coefficients(self, natural: _Terms, encoding: Encoding) -> PyTree:
         """Tabulate the scores, unless they have a closed form."""
         if encoding.flags.closed_form:
-            return closed_form.coefficients(*natural, encoding)
+            return closed_form.coefficients(*natural)
         return tabulate_copula(*natural, encoding)
 
     def log_densities(self, coefficients: PyTree, features: PyTree) -> Array:
@@ -322,6 +322,8 @@ class CopulaBeta(Family):
 
 class AnyCopulaBeta(CopulaBeta):
     """`CopulaBeta` whose `Cells.dependence` is a position in `DEPENDENCES`, and may be traced."""
+
+    hints = SearchHints(cost=10, coupled=True)
 
     def _kind(self, cells: Cells) -> tuple[AnyArray, AnyArray]:
         return cells.dependence[0] > 0, cells.dependence[0] == 1

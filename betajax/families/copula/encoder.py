@@ -107,9 +107,10 @@ class CopulaEncoder(AveragedBetaEncoder):
         (cells, flags), (margins, offset) = encoding, super().features(x, encoding)
         observed, edges, inside = classify(x.T, encoding)
         values = jnp.where(inside, x.T, self.padding)
-        if flags.closed_form:
-            return closed_form.features(margins, values, inside, encoding), offset
         sides = jnp.diff(edges.astype(x.dtype), axis=1)[:, 0]
+        if flags.closed_form:
+            features, censored = closed_form.features(margins, values, observed, sides, encoding)
+            return features, offset + censored
         direct = flags.exact and len(x) <= score_tables.EXACT_NODES // 2
         places = None if direct else score_tables.locate(values, inside, encoding)
         sloped = flags.ties and not (flags.rough or flags.few_levels)

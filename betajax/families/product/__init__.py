@@ -117,7 +117,8 @@ class Product(Family):
     @property
     def hints(self) -> SearchHints:  # type: ignore[override]
         """The mean cost of a column."""
-        return SearchHints(self.pass_cost(DataFlags()))
+        coupled = any(part.family.hints.coupled for part in self.parts)
+        return SearchHints(self.pass_cost(DataFlags()), coupled=coupled)
 
     @property
     def step_rule(self) -> ExactStep:  # type: ignore[override]

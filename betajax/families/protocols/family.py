@@ -26,6 +26,8 @@ class SearchHints(NamedTuple):
     """The work for one feature and component, in multiplications. Costly families search less."""
     annealing_effort: int = 0
     """The fruitless restarts after which the search of a very wide table ends. 0 is none."""
+    coupled: bool = False
+    """Components may share parameters, so a move of one or two of them is hard to judge."""
 
 
 class Family(Static, Parametrisation, Moments):
