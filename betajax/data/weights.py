@@ -81,6 +81,13 @@ def weigh(sample_weight: Any, x: AnyArray, weight_kind: str, need_some: bool = T
     return _count_rows(weights, are_frequencies(weights, weight_kind), np.zeros((), x.dtype))
 
 
+def is_wide(x: AnyArray, sample_weight: Any, weight_kind: str) -> bool:
+    """Tell whether the columns outnumber the rows, each counted as often as it was seen."""
+    repeats = weigh(sample_weight, x, weight_kind).repeats
+    n_rows = x.shape[0] if repeats is None or is_traced(repeats) else repeats.sum()
+    return len(x.shape) > 1 and bool(x.shape[1] > n_rows)
+
+
 @jit_unless_on_host
 def _count_rows(weights: AnyArray, frequencies: AnyArray, like: AnyArray) -> Weighting:
     xp = namespace(weights)

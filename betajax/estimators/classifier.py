@@ -30,7 +30,7 @@ from sklearn.utils.validation import (
 from betajax.cells import new_cells
 from betajax.cells.geometry import on_piles
 from betajax.data.intervals import Intervals
-from betajax.data.weights import are_frequencies, as_weights, check_weight_kind, weigh
+from betajax.data.weights import are_frequencies, as_weights, check_weight_kind, is_wide, weigh
 from betajax.estimators.base import MixtureEstimator
 from betajax.estimators.fitted import read_table
 from betajax.estimators.table import TableMixture, check_frame
@@ -171,7 +171,7 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
                 raise
 
         classes = list(zip(self.classes_.tolist(), members, strict=True))
-        _settle_weight_kind(template, weights)
+        _settle_for_all_rows(template, table, weights)
         if of_frames:
             # Its priors already keep a class from ruling a value out.
             with jax.enable_x64():
@@ -267,12 +267,14 @@ def _take_rows(X: Any, rows: np.ndarray) -> Any:
     return X[rows] if isinstance(X, Intervals) else _safe_indexing(X, rows)
 
 
-def _settle_weight_kind(template: Any, weights: np.ndarray | None) -> None:
-    """Decide it for all the rows, since one class's relative weights may happen to be whole."""
+def _settle_for_all_rows(template: Any, table: Any, weights: np.ndarray | None) -> None:
+    """Decide what is "auto", since one class may have few rows, or weights that look whole."""
     if isinstance(template, MixtureEstimator):
         check_weight_kind(template.weight_kind)
         if weights is not None and not are_frequencies(weights, template.weight_kind):
             template.set_params(weight_kind="relative")
+        if template.select_columns == "auto" and not is_wide(table, weights, template.weight_kind):
+            template.set_params(select_columns=False)
 
 
 def _with_shared_cells(template: Any, X: Any, weights: np.ndarray | None) -> Any:
@@ -332,7 +334,11 @@ def _refuse_empty_columns(estimator: Any, table: Any, varies: np.ndarray, label:
 def _pool_scarce_columns(estimators: list[Any]) -> None:
     """Give a component with only a few values in a column the shapes of all the classes there."""
     first = estimators[0]
-    family, cells, dtype = first.family, first.mixture_.cells, first.weights_.dtype
+    family, cells, dtype = (
+        first.family,
+        first.mixture_.cells._replace(freedom=None),
+        first.weights_.dtype,
+    )
 
     def counted_in_rows(estimator: Any) -> PyTree:
         weights = estimator._training.per_row.get("sample_weight")

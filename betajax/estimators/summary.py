@@ -42,12 +42,18 @@ def summarise(
     # Shapes beyond the columns' own belong to the component as a whole.
     names += ["(shared)"] * (values.shape[1] - d)
     shape_errors = None if errors is None else jax.tree.leaves(errors.params)[0]
-    width = max(map(len, names[:_MOST_COLUMNS]))
+    shown = range(min(len(names), _MOST_COLUMNS))
+    if model.mixture_.cells.freedom is not None and model.informative_.any():
+        with jax.enable_x64():
+            shown = [
+                *dict.fromkeys(line.column for line in profiles(model.mixture_, _MOST_COLUMNS))
+            ]  # type: ignore[assignment]
+    width = max(len(names[j]) for j in shown)
     header = f"  {'':{width}}  {'mean':>10}  {model._params_name}"
     for k in range(model.n_components_):
         weight = _number(model.weights_, None if errors is None else errors.weights, k)
         lines += ["", f"Component {k}: weight {weight}", header]
-        for j, name in enumerate(names[:_MOST_COLUMNS]):
+        for j in shown:
             mean = f"{model.means_[k, j]:.4g}" if j < d else ""
             shapes = (
                 _number(values, shape_errors, (k, j, *p)) for p in np.ndindex(values.shape[2:])
@@ -55,9 +61,9 @@ def summarise(
             masses = (
                 f";  {p[k]:.1%} at {at:.4g}" for (i, at), p in model.point_masses_.items() if i == j
             )
-            lines.append(f"  {name:{width}}  {mean:>10}  {',  '.join(shapes)}{''.join(masses)}")
-        if len(names) > _MOST_COLUMNS:
-            lines.append(f"  … and {len(names) - _MOST_COLUMNS} more")
+            lines.append(f"  {names[j]:{width}}  {mean:>10}  {',  '.join(shapes)}{''.join(masses)}")
+        if len(names) > len(shown):
+            lines.append(f"  … and {len(names) - len(shown)} more")
     return Summary("\n".join(lines + _recording(model, names[:d], x, options)))
 
 
@@ -73,7 +79,10 @@ def profile_clusters(model: Any, x: Any, options: dict[str, Any], criteria: Any)
         table.append([str(names[j]), f"{first.separation:.2f}"])
         if first.category is None:
             pairs = zip(first.means, first.deviations, strict=True)
-            table[-1] += [*(f"{mean:.4g} ({sd:.2g})" for mean, sd in pairs), f"{first.overall:.4g}"]
+            table[-1] += [
+                *(f"{_plain(mean, 4)} ({_plain(sd, 2)})" for mean, sd in pairs),
+                _plain(first.overall, 4),
+            ]
             continue
         known = model.categories_[names[j]]
         for line in each[:_MOST_CATEGORIES]:
@@ -81,8 +90,8 @@ def profile_clusters(model: Any, x: Any, options: dict[str, Any], criteria: Any)
             table.append([f"  {known[line.category]}", "", *shares])
         if len(each) > _MOST_CATEGORIES:
             table.append([f"  … and {len(each) - _MOST_CATEGORIES} more"])
-    if len(names) > _MOST_COLUMNS:
-        table.append([f"… and {len(names) - _MOST_COLUMNS} more"])
+    if n_left := len(names) - len({line.column for line in found}):
+        table.append([f"… and {n_left} more"])
     widths = [max(map(len, cells)) for cells in itertools.zip_longest(*table, fillvalue="")]
     rows = (
         "  ".join(
@@ -95,15 +104,25 @@ def profile_clusters(model: Any, x: Any, options: dict[str, Any], criteria: Any)
     return Summary("\n".join(lines))
 
 
+def _plain(value: float, digits: int) -> str:
+    """Round to so many significant digits, with an exponent only for the tiny and the huge."""
+    return f"{float(f'{value:.{digits}g}'):.9g}"
+
+
 def _heading(model: Any, criteria: Criteria | None) -> list[str]:
     status = (
         f"{type(model).__name__} with {model.n_components_} component(s): {model.status_.name} "
         f"after {model.n_iter_} iteration(s), log-likelihood {model.log_likelihood_:.2f}"
     )
+    lines = [status]
+    if model.mixture_.cells.freedom is not None:
+        lines.append(
+            f"{model.informative_.sum():,} of {len(model.informative_):,} columns are informative."
+        )
     if criteria is None:
-        return [status]
+        return lines
     scores = zip(Criteria._fields[:4], criteria, strict=False)
-    return [status, "  ".join(f"{name.upper()} {float(value):.2f}" for name, value in scores)]
+    return [*lines, "  ".join(f"{name.upper()} {float(value):.2f}" for name, value in scores)]
 
 
 def _tally_special_values(

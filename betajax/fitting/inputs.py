@@ -19,7 +19,7 @@ from betajax.data.blocks import SparseRows
 from betajax.data.devices import Placement
 from betajax.data.intervals import Intervals
 from betajax.data.validation import as_rows, check_rows
-from betajax.data.weights import weigh
+from betajax.data.weights import is_wide, weigh
 from betajax.em import Constraints
 from betajax.families.inflated import inflate
 from betajax.families.protocols import Encoder, Family
@@ -158,12 +158,7 @@ def chooses_columns(x: Any, options: FitOptions) -> bool:
         )
     if wish != "auto":
         return bool(wish)
-    if len(x.shape) < 2:
-        return False
-    repeats = weigh(options.sample_weight, x, options.weight_kind).repeats
-    return bool(
-        x.shape[1] > (x.shape[0] if repeats is None or is_traced(repeats) else repeats.sum())
-    )
+    return is_wide(x, options.sample_weight, options.weight_kind)
 
 
 def _with_same_categories(init: Mixture, cells: Cells) -> tuple[Mixture, Cells]:

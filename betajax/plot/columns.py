@@ -71,7 +71,7 @@ def histogram(
     """
     mixture, bins = mixture_of(model), check_count("bins", bins, 3)
     column = as_column(column, names := column_names(x, mixture))
-    margin, x = _margin(mixture, column), family_rows(mixture, x, trials)
+    margin, x = _margin(mixture, column), family_rows(model, x, trials)
     (low, high), span = margin.cells.bounds[0], margin.cells.span[0]
     a, b = margin.params[:, 0].T[..., None]
     quantiles = stats.beta.ppf(np.linspace(0.001, 0.999, 200), a, b)
@@ -139,7 +139,7 @@ def pp(
     """
     mixture = mixture_of(model)
     column = as_column(column, names := column_names(x, mixture))
-    x = family_rows(mixture, x, trials)
+    x = family_rows(model, x, trials)
     margin, data = _margin(mixture, column), _column(mixture, x, column, sample_weight)
     if data.totals is None:
         ends = _cell_ends(mixture, column, data.values)
@@ -167,6 +167,8 @@ def _margin(mixture: Mixture, column: int) -> Mixture:
 
     Each component becomes the same number of neighbouring Betas.
     """
+    if column in mixture.family.category_probabilities(mixture.params):
+        raise ValueError(f"Column {column} holds categories. plot.heatmap draws their shares.")
     shares, shapes, values, masses = to_host(component_margins(mixture))
     shares, cells = shares[:, column].astype(float) + 1e-300, mixture.cells.columns([column])
     weights = (mixture.weights[:, None] * shares / shares.sum(axis=1, keepdims=True)).ravel()

@@ -67,8 +67,11 @@ def column_names(x: Any, mixture: Mixture) -> list[str]:
     return [f"column {j}" for j in range(d)] if d > 1 else [str(getattr(x, "name", None) or "x")]
 
 
-def family_rows(mixture: Mixture, x: Any, trials: Any) -> Any:
-    """Arrange a flat table, with any numbers of trials, as the family's rows."""
+def family_rows(model: Any, x: Any, trials: Any) -> Any:
+    """Arrange a frame or a flat table, with any numbers of trials, as the family's rows."""
+    mixture = mixture_of(model)
+    if x is not None and hasattr(model, "categories_"):
+        x = model._table(x, reset=False, dtype=None)
     if x is None and trials is not None:
         raise ValueError("trials= needs its successes as x.")
     return None if x is None else mixture.family.encoder.from_table(x, mixture.n_columns, trials)

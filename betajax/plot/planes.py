@@ -58,7 +58,7 @@ def contours(
     Axes
     """
     mixture = mixture_of(model)
-    d, names, x = mixture.n_columns, column_names(x, mixture), family_rows(mixture, x, trials)
+    d, names, x = mixture.n_columns, column_names(x, mixture), family_rows(model, x, trials)
     pair = [as_column(column, names) for column in columns]
     if len(set(pair)) != 2 or len(pair) != 2:
         raise ValueError(f"columns must be two different columns; got {columns!r}.")

@@ -14,12 +14,17 @@ from tqdm import tqdm
 
 import betajax as bj
 from experiments import report
+from experiments.applications import frames
 from experiments.benchmarks.problems import Design, random_problem
 
 SEEDS = range(10_000, 10_100)
 """None of these was used to tune the search."""
 N_KEYS = 20
-NUMERIC_TABLES = ()
+TABLES = (
+    *("Wisconsin diagnostic", "Wisconsin original", "heart", "Haberman", "crx", "Australian"),
+    *("German", "iris", "wine", "seeds", "ionosphere", "banknote", "sonar", "glass", "ecoli"),
+    *("mammography", "thyroid", "hepatitis", "Parkinsons"),
+)
 
 DESIGNS = [
     *(
@@ -84,8 +89,11 @@ def simulated() -> str:
 
 def real_tables(data: Path | None) -> Iterator[tuple[str, bj.Family, np.ndarray, int]]:
     """Yield each table's name, its family, its rows and its K."""
-    for name, (x, y) in frames.load_all(NUMERIC_TABLES, data).items():
-        yield name, bj.Beta(), MinMaxScaler(clip=True).fit_transform(x), len(np.unique(y))
+    for name, (frame, y) in frames.load_all(TABLES, data).items():
+        ranks = {k: v.rank(method="dense") for k, v in frame.select_dtypes("str").items()}
+        x = frame.assign(**ranks).astype(float)
+        x = MinMaxScaler(clip=True).fit_transform(x.fillna(x.median()))
+        yield name, bj.Beta(), x, len(np.unique(y))
     twins = pd.read_csv(report.data_path("counts/Twins.csv", data), index_col=0)
     yield "twin study", bj.DirichletMultinomial(), twins.to_numpy(float).T, 4
 

@@ -85,7 +85,7 @@ class CopulaBeta(Family):
 
     Params: ClassVar[type[CopulaParams]] = CopulaParams
     encoder = CopulaEncoder("CopulaBeta")
-    hints = property(lambda self: SearchHints(cost=10, coupled=self._shared))  # type: ignore[assignment]
+    hints = SearchHints(cost=10)
     step_rule = GradientStep()
     weak_shape_prior = _MARGINS.weak_shape_prior
 
@@ -102,6 +102,10 @@ class CopulaBeta(Family):
     def _kind(self, cells: Cells) -> tuple[AnyArray, AnyArray]:
         """Tell whether the columns are correlated at all, and whether by one matrix."""
         return True, self._shared
+
+    def couples_components(self) -> bool:
+        """Tell whether the correlation is shared."""
+        return self._shared
 
     def n_columns(self, params: CopulaParams, batch_rank: int = 0) -> int:
         """Return the width of the data, or raise `ValueError` if `params` are misshapen."""
@@ -323,7 +327,9 @@ class CopulaBeta(Family):
 class AnyCopulaBeta(CopulaBeta):
     """`CopulaBeta` whose `Cells.dependence` is a position in `DEPENDENCES`, and may be traced."""
 
-    hints = SearchHints(cost=10, coupled=True)
+    def couples_components(self) -> bool:
+        """Confirm it, since they may."""
+        return True
 
     def _kind(self, cells: Cells) -> tuple[AnyArray, AnyArray]:
         return cells.dependence[0] > 0, cells.dependence[0] == 1

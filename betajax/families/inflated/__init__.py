@@ -80,6 +80,10 @@ class Inflated(Family):
         """Allow for the second reading of each row."""
         return self.base.pass_cost(flags) * (1 + self.dependent)
 
+    def couples_components(self) -> bool:
+        """Ask the base family."""
+        return self.base.couples_components()
+
     # The E-step
 
     def natural(self, params: WithMasses, cells: Cells) -> WithMasses:

@@ -117,8 +117,7 @@ class Product(Family):
     @property
     def hints(self) -> SearchHints:  # type: ignore[override]
         """The mean cost of a column."""
-        coupled = any(part.family.hints.coupled for part in self.parts)
-        return SearchHints(self.pass_cost(DataFlags()), coupled=coupled)
+        return SearchHints(self.pass_cost(DataFlags()))
 
     @property
     def step_rule(self) -> ExactStep:  # type: ignore[override]
@@ -139,6 +138,10 @@ class Product(Family):
         """Return the mean over the columns."""
         costs = [part.family.pass_cost(part.flags(flags)) for part in self.parts]
         return float(np.average(costs, weights=[len(part.columns) for part in self.parts]))
+
+    def couples_components(self) -> bool:
+        """Tell whether any part does."""
+        return any(part.family.couples_components() for part in self.parts)
 
     # Parameters
 

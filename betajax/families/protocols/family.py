@@ -26,8 +26,6 @@ class SearchHints(NamedTuple):
     """The work for one feature and component, in multiplications. Costly families search less."""
     annealing_effort: int = 0
     """The fruitless restarts after which the search of a very wide table ends. 0 is none."""
-    coupled: bool = False
-    """Components may share parameters, so a move of one or two of them is hard to judge."""
 
 
 class Family(Static, Parametrisation, Moments):
@@ -60,6 +58,10 @@ class Family(Static, Parametrisation, Moments):
     def pass_cost(self, flags: DataFlags) -> float:
         """Return the `cost` of the `hints` for rows with these flags, if they add to it."""
         return self.hints.cost
+
+    def couples_components(self) -> bool:
+        """Tell whether components share parameters, so that a move of two is hard to judge."""
+        return False
 
     # The E-step
 

@@ -121,7 +121,7 @@ def _swap(key: Array, summary: Problem, stage: Stage, state: SearchState) -> PyT
     promising = loss < SEARCH.gain_factor * gain.clip(min=0) + SEARCH.gain_slack
     mean_count = stage.embedding.weights.sum() / summary.active.sum(dtype=loss.dtype)
     # On a line, two tails can look distinct where one wide component would cover both.
-    trusted = not (summary.lies_on_a_line or summary.family.hints.coupled)
+    trusted = not (summary.lies_on_a_line or summary.family.couples_components())
     distinct = (loss > SEARCH.distinct_loss * mean_count) & trusted
     return weights, params, Proposal(declined=~promising, distinct=distinct)
 
