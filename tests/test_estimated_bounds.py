@@ -84,3 +84,8 @@ def test_bounds_are_not_estimated_where_they_cannot_be():
         jax.jit(lambda x: bj.fit(KEY, x, 1, bounds="data"))(x)
     with pytest.raises(ValueError, match='numbers or "data"'):
         bj.fit(KEY, x, 1, bounds="auto")
+
+
+def test_the_weak_prior_has_a_mode_on_a_scale_of_nearly_one_value():
+    x = np.r_[np.zeros(480), 0.5, 0.5, 4, 6]
+    assert np.exp(bj.find_cells(x, bounds="data").mean_logs).sum() < 1

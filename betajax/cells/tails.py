@@ -28,9 +28,9 @@ def with_tails(x: np.ndarray, repeats: np.ndarray | None, cells: Cells, free: np
     picks = picks[:: -(-len(picks) // STEP_ROWS)]
     columns = transposed(x[picks])
     seen = (columns == columns) * rows[picks]
-    distances = np.fmax(
-        [columns, 1 - columns], cells.width.T[..., None] / 2 + np.finfo(x.dtype).tiny
-    )
+    lower, upper = edge_widths(cells).T[..., None] / 2
+    # Both distances must be those of one point, or the prior would have no mode.
+    distances = np.fmin(np.fmax([columns, 1 - columns], [lower, upper]), [1 - upper, 1 - lower])
     # Half a row that is spread over the whole range serves a column whose values were all missed.
     mean_logs = ((seen * np.log(distances)).sum(axis=2) - 0.5) / (seen.sum(axis=1) + 0.5)
     used = (free & cells.varies)[:, None]
