@@ -27,6 +27,8 @@ from betajax.families import (
 from betajax.fitting.criteria import Criteria, criteria
 from betajax.fitting.fit import find_cells, fit
 from betajax.fitting.result import FitResult, Status
+from betajax.inference.regression.fit import regress
+from betajax.inference.regression.result import Regression, RegressionCoefficients
 from betajax.inference.selection import Selection, select
 from betajax.inference.standard_errors import StandardErrors, standard_errors
 from betajax.io import load, save
@@ -41,11 +43,14 @@ from betajax.segmentation import segment
 if TYPE_CHECKING:
     from betajax.estimators import (
         BetaBinomialMixture,
+        BetaBinomialRegression,
         BetaMixture,
+        BetaRegression,
         BinomialMixture,
         CopulaBetaMixture,
         DirichletMixture,
         DirichletMultinomialMixture,
+        DirichletRegression,
         MixtureClassifier,
         MultivariateBetaMixture,
         TableMixture,
@@ -55,7 +60,9 @@ __all__ = [
     "Beta",
     "BetaBinomial",
     "BetaBinomialMixture",
+    "BetaBinomialRegression",
     "BetaMixture",
+    "BetaRegression",
     "Binomial",
     "BinomialMixture",
     "Categorical",
@@ -69,6 +76,7 @@ __all__ = [
     "DirichletMixture",
     "DirichletMultinomial",
     "DirichletMultinomialMixture",
+    "DirichletRegression",
     "Family",
     "FitResult",
     "Intervals",
@@ -77,6 +85,8 @@ __all__ = [
     "MultivariateBeta",
     "MultivariateBetaMixture",
     "Product",
+    "Regression",
+    "RegressionCoefficients",
     "Selection",
     "StandardErrors",
     "Statistics",
@@ -100,6 +110,7 @@ __all__ = [
     "mean",
     "online_step",
     "ppf",
+    "regress",
     "responsibilities",
     "sample",
     "save",

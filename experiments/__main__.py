@@ -9,6 +9,7 @@ from experiments import report
 from experiments.applications import (
     credit,
     medical,
+    proportions,
     raw_tables,
     segmentation,
     sentiment,
@@ -21,7 +22,7 @@ def main(data: Path | None = None) -> None:
     """Run every experiment whose data is there, and then say which data was missing."""
     synthetic.main()
     missing = []
-    for experiment in (medical, credit, raw_tables, wide, segmentation, sentiment):
+    for experiment in (medical, credit, raw_tables, wide, proportions, segmentation, sentiment):
         try:
             experiment.main(data)
         except report.MissingDataError as error:

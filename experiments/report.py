@@ -24,6 +24,8 @@ SOURCES = {
         "R package clustMD, each as a comma-separated file with a header"
     ),
     "wide": "the R packages RPMM, COCOA and DMtest, as comma-separated files with a row per sample",
+    "proportions": "the R packages betareg and DirichletReg",
+    "regression": "the R packages zoib and DSS, and github.com/bobdouma/proportions_beta_Dirichlet",
     "counts": "the R package DirichletMultinomial (after Holmes, Harris and Quince, 2012)",
     "sentiment": f"Sentiment Labelled Sentences (Kotzias et al., 2015) in {_UCI}",
     "images": (

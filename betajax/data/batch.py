@@ -12,6 +12,26 @@ from betajax.runtime.arrays import aligned_empty
 from betajax.runtime.tracing import AnyArray, PyTree
 
 
+class Covariates(NamedTuple):
+    """A regression's three designs and its two offsets. Each is a matrix with N rows, or None.
+
+    In a fit, each design has been turned so that its columns are orthonormal on average.
+    """
+
+    mean: AnyArray = None
+    precision: AnyArray = None
+    mixing: AnyArray = None
+    offset: AnyArray = None
+    precision_offset: AnyArray = None
+
+
+class Covaried(NamedTuple):
+    """The features of a block's response, and its covariates with the rows on the last axis."""
+
+    response: PyTree
+    covariates: Covariates
+
+
 class Batch(NamedTuple):
     """N rows that are safe to compute with.
 
@@ -23,6 +43,7 @@ class Batch(NamedTuple):
     weights: AnyArray = None  # (N,): the sample weights.
     valid: AnyArray = None  # (N,): whether each row is valid or has no weight. None if certain.
     log_priors: AnyArray = None  # (N, K): the logs of each row's factors on the mixing weights.
+    covariates: Any = None  # The `Covariates` of a regression.
 
     def row_weights(self) -> Array:
         """Return each row's weight, and NaN for an invalid row, so that it shows in every sum."""
@@ -35,13 +56,13 @@ class Batch(NamedTuple):
         size = multiple * padded_size(-(-n // multiple))
         weights = aligned_empty((size,), self.x.dtype)
         weights[:n], weights[n:] = 1 if self.weights is None else self.weights, 0
-        x, log_priors = pad_rows((self.x, self.log_priors), size, (padding, 0))
-        return Batch(x, weights, None, log_priors)
+        x, *others = pad_rows((self.x, self.log_priors, self.covariates), size, (padding, 0, 0))
+        return Batch(x, weights, None, *others)
 
     def split(self, padding: PyTree) -> Batch:
         """Cut the rows into blocks along a new first axis."""
-        rows = Batch(self.x, self.row_weights(), None, self.log_priors)
-        return split_rows(rows, Batch(padding, 0, 0, 0))
+        rows = self._replace(weights=self.row_weights(), valid=None)
+        return split_rows(rows, Batch(padding, 0, 0, 0, 0))
 
 
 def _switch() -> Any:

@@ -80,6 +80,28 @@ def is_frame(table: Any) -> bool:
     return nw.dependencies.is_into_dataframe(table)
 
 
+def read_covariates(table: Any) -> tuple[dict[str, np.ndarray], dict[str, tuple[Any, ...]]]:
+    """Return each column by name, as floats or objects, and the levels of those with objects.
+
+    An array's columns are x0, x1, …. Levels are sorted, unless the column's type orders them.
+    """
+    columns, levels = {}, {}
+    for column in _columns(table):
+        name = str(column.name) if is_frame(table) else f"x{column.name}"
+        columns[name] = column.values
+        if column.values.dtype != object:
+            continue
+        seen = _distinct(column)
+        if column.declared:
+            order = nw.from_native(table)[column.name].cat.get_categories().to_list()  # type: ignore[index]
+            levels[name] = tuple(sorted(seen, key=order.index))
+        elif any(isinstance(value, str) for value in seen):
+            levels[name] = tuple(seen)
+        else:
+            columns[name] = _as_numbers(column)
+    return columns, levels
+
+
 def _columns(table: Any) -> Iterator[_Column]:
     if not is_frame(table):
         for j, values in enumerate(table.T):

@@ -48,6 +48,9 @@ def expect(
         log_joint = scorer.add_mixing(log_densities, block)
         responsibilities, log_probs = posterior(log_joint, block.weights)
         gradient = family.pull_back(coefficients, block.features, responsibilities)
+        if family.has_gate():
+            expected = jnp.exp(scorer.log_mixing(block)) * block.weights[None]
+            gradient = family.pull_back_mixing(gradient, block.features, responsibilities, expected)
         weighted = responsibilities * log_densities
         return Statistics(
             responsibilities.sum(axis=1),

@@ -48,6 +48,7 @@ def fitted_coordinates(mixture: Mixture, constraints: Constraints, sums: PyTree 
     """
     logits = (jnp.arange(mixture.n_components) != mixture.weights.argmax()) & constraints.active
     family, cells = mixture.family, mixture.cells
+    logits &= not family.has_gate()
     sums = None if sums is None else pool_sums(family, sums, cells)
     params = without_copies(family, family.free_coordinates(mixture.params, cells, sums), cells)
     params = constraints.keep_fixed(jax.tree.map(jnp.zeros_like, params), params)

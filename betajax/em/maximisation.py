@@ -94,4 +94,5 @@ def expected_log_likelihood(mixture: Mixture, stats: Statistics) -> Array:
     mixture = working_form(cast(mixture, stats.counts.dtype))
     natural = mixture.family.natural(mixture.params, mixture.cells)
     mixing = stats.counts * jnp.where(stats.counts == 0, 0, log_weights(mixture.weights))
+    mixing = 0 * mixing if mixture.family.has_gate() else mixing  # It is among the terms then.
     return (mixing + inner_products(stats.sums, natural)).sum() + stats.constant

@@ -10,15 +10,23 @@ from betajax.estimators.mixtures import (
     DirichletMultinomialMixture,
     MultivariateBetaMixture,
 )
+from betajax.estimators.regression import (
+    BetaBinomialRegression,
+    BetaRegression,
+    DirichletRegression,
+)
 from betajax.estimators.table import TableMixture
 
 __all__ = [
     "BetaBinomialMixture",
+    "BetaBinomialRegression",
     "BetaMixture",
+    "BetaRegression",
     "BinomialMixture",
     "CopulaBetaMixture",
     "DirichletMixture",
     "DirichletMultinomialMixture",
+    "DirichletRegression",
     "MixtureClassifier",
     "MultivariateBetaMixture",
     "TableMixture",

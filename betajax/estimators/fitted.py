@@ -40,7 +40,7 @@ class FittedMixture(DensityMixin, BaseEstimator):
     _allows_3d: ClassVar[bool] = False
 
     def _key(self) -> jax.Array:
-        return _seeded_key(np.int32(check_random_state(self.random_state).randint(2**31 - 1)))
+        return new_key(self.random_state)
 
     def _rows(self, table: Any) -> Any:
         """Arrange a validated table as the family's rows."""
@@ -204,6 +204,11 @@ class FittedMixture(DensityMixin, BaseEstimator):
         if isinstance(column, str):
             column = as_column(column, self._column_names() or [])
         return self._ask(marginals.thresholds, column=column)
+
+
+def new_key(random_state: Any) -> jax.Array:
+    """Draw a PRNG key from anything that scikit-learn takes for a random state."""
+    return _seeded_key(np.int32(check_random_state(random_state).randint(2**31 - 1)))
 
 
 @program

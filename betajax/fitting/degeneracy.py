@@ -23,6 +23,8 @@ def mark_unsound(problem: Problem, state: EMState) -> EMState:
     """Note which components are empty, collapsed, or the same as an earlier one."""
     iterate = state.iterate
     empty = ~(iterate.statistics.counts > EM.empty_count)
+    if fewest := problem.family.fewest_rows(iterate.mixture.params):
+        empty |= (iterate.statistics.counts < fewest) & (problem.active.sum() > 1)
     # EM stalls on the way to a collapse if rounding error hides the last of it.
     empty |= state.stop.is_due_to(StopReason.STALLED) & (iterate.statistics.counts < EM.tiny_count)
     faulty = empty | iterate.collapsed | copies(problem, iterate.mixture, EM.copy_distance)

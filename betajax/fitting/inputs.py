@@ -64,7 +64,12 @@ class Inputs(NamedTuple):
 
 
 def validate(
-    x: Any, n_components: int, options: FitOptions, key: Any = None, sweep: bool = False
+    x: Any,
+    n_components: int,
+    options: FitOptions,
+    key: Any = None,
+    sweep: bool = False,
+    covariates: Any = None,
 ) -> Inputs:
     """Check the arguments of `fit`, or of a `sweep` over K. An error names the fault."""
     family, init, placement = options.fitted_family, options.init, Placement.of(x)
@@ -105,7 +110,7 @@ def validate(
             "pass an earlier fit as init, whose columns are then kept."
         )
     options = options.replace(select_columns=choosing, sure_piles=options.sure_piles or choosing)
-    batch, unit, cells = read_training_rows(family, x, options, log_priors, eager)
+    batch, unit, cells = read_training_rows(family, x, options, log_priors, eager, covariates)
     merged = batch.x.shape[0] < x.shape[0]
     if choosing:
         cells = cells._replace(freedom=np.zeros_like(cells.step))
@@ -185,6 +190,7 @@ def read_training_rows(
     options: FitOptions,
     log_priors: AnyArray = None,
     eager: bool = False,
+    covariates: Any = None,
 ) -> tuple[Batch, AnyArray, Cells]:
     """Return the checked rows, the sample weight that is worth one of them, and their cells.
 
@@ -195,7 +201,8 @@ def read_training_rows(
     if estimated := isinstance(options.bounds, str):
         options = options.replace(bounds=_estimate_bounds(encoder, x, repeats, options.resolution))
     cells = _known_cells(x, options)
-    batch = check_rows(encoder, x, weights, cells, options.clean)._replace(log_priors=log_priors)
+    batch = check_rows(encoder, x, weights, cells, options.clean)
+    batch = batch._replace(log_priors=log_priors, covariates=covariates)
     inherited = None if eager or init is None else cast(init, x.dtype).cells
     if options.cells is None:
         exact, blank = (
@@ -215,7 +222,8 @@ def read_training_rows(
     if namespace(batch, cells) is np:
         # Cross-validation could not deal out the parts of a row that merged other weights.
         whole = weights is None or (np.array_equal(weights, repeats) and is_count(weights).all())
-        if whole and log_priors is None and (merged := encoder.merge_repeats(batch, cells)):
+        alone = log_priors is None and covariates is None
+        if whole and alone and (merged := encoder.merge_repeats(batch, cells)):
             batch, repeats = merged, merged.weights
     if inherited is not None and options.point_masses and family.inflated() is not None:
         return batch, unit, cells._replace(piles=inherited.piles)

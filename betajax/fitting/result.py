@@ -36,6 +36,8 @@ class Status(enum.IntEnum):
     """Traced data was invalid. The parameters and the likelihood are NaN."""
     STALLED = 4
     """There is more to gain than `tol`, but no step of EM raised the objective."""
+    SEPARATED = 5
+    """A regression's likelihood rises as some coefficients grow without bound."""
 
 
 class FitResult(NamedTuple):

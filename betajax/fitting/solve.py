@@ -9,6 +9,7 @@ from jax import Array
 
 from betajax.cells import Encoding
 from betajax.data.batch import DataFlags
+from betajax.data.blocks import SINGLE_BLOCK
 from betajax.fitting.columns.search import ColumnSearch, averaged
 from betajax.fitting.degeneracy import copies, likelihood_loss, mark_redundant
 from betajax.fitting.driver import over_devices, run_em
@@ -82,6 +83,34 @@ def solve_inputs(key: Array, inputs: Inputs, callback: Callback | None) -> FitRe
     one_by_one = jax.default_backend() == "cpu" and inputs.placement.mesh is None
     solve_whole = _solve_by_member if one_by_one else _solve_whole
     return publish(attach_derivatives(solve_whole(key, jax.lax.stop_gradient(inputs)), inputs))
+
+
+def solve_as_given(key: Array, inputs: Inputs) -> FitResult:
+    """Fit a model whose point masses and number of components are settled, traced or not."""
+    fixed = jax.lax.stop_gradient(inputs) if (traced := is_traced(key, inputs)) else inputs
+    if len(inputs.constraints.active) == 1 and inputs.batch.x.shape[0] <= SINGLE_BLOCK:
+        # There is nothing to search for, so the members of a batch can run in lockstep.
+        problem = encode(fixed)
+        history = inputs.blank_history[:1]
+        state = run_em(problem, _single_start(problem, history), inputs.rule, None)
+        result = finalise(fixed._replace(blank_history=history), state, np.False_, problem.offset)
+    else:
+        result = (_solve_each if traced else _solve_plainly)(key, fixed)
+    return attach_derivatives(result, inputs) if traced else result
+
+
+@program
+def _single_start(problem: Problem, history: Array) -> EMState:
+    weights = problem.block.weights[None]
+    return initial_state(problem, jnp.ones(1, weights.dtype), problem.start(weights), history)
+
+
+def _solve_plainly(key: Array, inputs: Inputs) -> FitResult:
+    # Such a model has no cheaper likelihood, so its passes have given the exact one.
+    return solve(key, inputs._replace(scouting=np.True_), encode(inputs))
+
+
+_solve_each = by_member(program(_solve_plainly), lambda *arguments: arguments)
 
 
 def solve_best(key: Array, inputs: Inputs, callback: Callback | None) -> Solved:

@@ -1,5 +1,6 @@
 """Standard errors from the observed information."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from betajax.mixture.coordinates import constrain, flat_coordinates
 from betajax.mixture.slots import first_components
 from betajax.runtime.arrays import where_leading
 from betajax.runtime.compiled import program
-from betajax.runtime.tracing import PyTree
+from betajax.runtime.tracing import AnyArray, PyTree
 
 MAX_PARAMETERS = 2_000
 """The information matrix costs one pass over the data for each parameter."""
@@ -96,6 +97,11 @@ def standard_errors(
 
 @program
 def _standard_errors(inputs: ModelInputs, unknown: Array) -> StandardErrors:
+    return errors_of(lambda moved: StandardErrors(moved.weights, moved.params), inputs, unknown)
+
+
+def errors_of[T](function: Callable[[Mixture], T], inputs: ModelInputs, unknown: AnyArray) -> T:
+    """Return the standard errors of a `function` of the mixture, or `unknown` where it has none."""
     mixture, batch, flags, constraints, _ = inputs
     point, unravel = flat_coordinates(mixture)
     # Only missing values leave parameters unfitted, so other data is spared this pass.
@@ -113,9 +119,8 @@ def _standard_errors(inputs: ModelInputs, unknown: Array) -> StandardErrors:
         moves = jnp.vstack([jnp.where(mask[None], moves, 0), unfitted.astype(point.dtype)])
         flat, mask = jnp.append(flat, True), mask | unfitted
 
-    def parameters(point: Array) -> StandardErrors:
-        moved = constrain(mixture, unravel(point))
-        return StandardErrors(moved.weights, moved.params)
+    def parameters(point: Array) -> T:
+        return function(constrain(mixture, unravel(point)))
 
     def error(effects: Array) -> Array:
         loose, firm = (where_leading(part, effects**2, 0).sum(axis=0) for part in (flat, ~flat))

@@ -12,9 +12,11 @@ from betajax.cells import Cells
 from betajax.data.frames import Schema
 from betajax.em import Statistics
 from betajax.estimators.base import Outcome
+from betajax.estimators.regression.terms import Factor, Terms
 from betajax.estimators.training import Training
 from betajax.fitting.criteria import Criteria
 from betajax.fitting.result import FitResult
+from betajax.inference.regression.result import Regression, RegressionCoefficients
 from betajax.inference.selection import Selection
 from betajax.io.mixtures import decode_cells, decode_mixture, encode, encode_mixture
 from betajax.mixture import Mixture
@@ -22,7 +24,17 @@ from betajax.mixture.forms import working_form
 
 _CLASSES = {name: getattr(estimators, name) for name in estimators.__all__}
 _RECORDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Schema, Training, FitResult, Selection, Criteria)
+    kind.__name__: kind
+    for kind in (
+        Schema,
+        Training,
+        FitResult,
+        Selection,
+        Criteria,
+        Terms,
+        Factor,
+        RegressionCoefficients,
+    )
 }
 _ATTRIBUTES = {
     "n_features": "n_features_in_",
@@ -34,6 +46,9 @@ _ATTRIBUTES = {
     "classes": "classes_",
     "class_prior": "class_prior_",
     "estimators": "estimators_",
+    "designs": "_designs",
+    "had_offset": "_had_offset",
+    "parts": "_parts",
 }
 """The keys in a file, and the attributes that an estimator may have for them."""
 
@@ -54,6 +69,10 @@ def encode_estimator(model: Any, fitted: bool = True) -> dict[str, Any]:
             "fit": FitResult(model.mixture_, *reached, None, model._running),
             "selection": model.selection_,
         }
+    if hasattr(model, "result_"):
+        _refuse_code(model)
+        model._complete()
+        state["regression"] = vars(model.result_) | {"family": None}
     return {"estimator": name, "parameters": parameters} | {k: _pack(v) for k, v in state.items()}
 
 
@@ -70,7 +89,20 @@ def decode_estimator(document: dict[str, Any]) -> Any:
         outcome = Outcome(_unpack(document["fit"]), _unpack(document["selection"]))
         with jax.enable_x64(outcome.result.mixture.weights.dtype == np.float64):
             model._report(outcome)
+    if "regression" in document:
+        model._report(Regression(**_unpack(document["regression"]) | {"family": model.family}))
     return model
+
+
+def _refuse_code(model: Any) -> None:
+    """Raise `ValueError` if a regression needs formulaic to predict."""
+    for design in filter(None, model._designs):
+        if not isinstance(design, Terms):
+            raise ValueError(
+                f"The terms {list(design.names)} cannot be saved, since predicting from them would "
+                "run code from the file. Only arithmetic, I, C with treatment contrasts, abs, "
+                "exp, sqrt and logarithms can be. Make the other columns beforehand, or pickle it."
+            )
 
 
 def _pack(value: Any) -> Any:

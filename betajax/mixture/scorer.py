@@ -9,7 +9,7 @@ from jax import Array
 
 from betajax.cells import Encoding
 from betajax.cells.tails import log_tail_factors
-from betajax.data.batch import Batch, DataFlags
+from betajax.data.batch import Batch, Covaried, DataFlags
 from betajax.families.protocols import Costs, Encoder, Family
 from betajax.mixture import Mixture
 from betajax.runtime.arrays import normalise
@@ -29,6 +29,8 @@ def encode_block(encoder: Encoder, encoding: Encoding, rows: Batch) -> tuple[Blo
     features, offsets = encoder.features(rows.x, encoding)
     if encoding.cells.tails is not None and encoding.flags.edges:
         offsets += log_tail_factors(rows.x.T, encoding.cells)
+    if rows.covariates is not None:
+        features = Covaried(features, jax.tree.map(jnp.transpose, rows.covariates))
     log_priors = None if rows.log_priors is None else rows.log_priors.T
     return Block(features, rows.weights, log_priors), offsets
 
@@ -64,9 +66,17 @@ class Scorer(NamedTuple):
         chex.assert_shape(log_densities, (len(self.log_weights), len(block.weights)))
         return log_densities
 
+    def log_mixing(self, block: Block) -> Array:
+        """Return the log mixing weights, (K, 1), or (K, B) if they follow covariates."""
+        shared = self.log_weights[:, None]
+        if not self.family.has_gate():
+            return shared
+        logits = self.family.mixing_logits(self.coefficients, block.features)
+        return jax.nn.log_softmax(jnp.where(shared > -jnp.inf, logits, -jnp.inf), axis=0)
+
     def add_mixing(self, log_densities: Array, block: Block) -> Array:
         """Add the log mixing weights, which may differ from row to row."""
-        shared = self.log_weights[:, None]
+        shared = self.log_mixing(block)
         return log_densities + (shared if block.log_priors is None else shared + block.log_priors)
 
     def log_joint(self, block: Block) -> Array:

@@ -9,5 +9,6 @@ from betajax.plot.clusters import heatmap
 from betajax.plot.columns import histogram, pp
 from betajax.plot.fits import criteria, history
 from betajax.plot.planes import contours, ternary
+from betajax.plot.regressions import residuals
 
-__all__ = ["contours", "criteria", "heatmap", "histogram", "history", "pp", "ternary"]
+__all__ = ["contours", "criteria", "heatmap", "histogram", "history", "pp", "residuals", "ternary"]

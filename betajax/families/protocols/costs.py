@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,6 +18,14 @@ class Prior(NamedTuple):
     extra_count: AnyArray = 0.0
     shape: AnyArray = 0.0
     rate: AnyArray = 0.0
+    penalties: Any = None  # Those of a regression's coefficients.
+
+    def scaled(self, factor: AnyArray) -> Prior:
+        """Return the prior to the power of `factor`."""
+        scaled = jax.tree.map(lambda value: factor * value, self)
+        if self.penalties is None:
+            return scaled
+        return scaled._replace(penalties=scaled.penalties._replace(centre=self.penalties.centre))
 
 
 class Charges(NamedTuple):

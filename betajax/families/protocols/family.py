@@ -83,6 +83,20 @@ class Family(Static, Parametrisation, Moments):
             responsibilities
         )[0]
 
+    def has_gate(self) -> bool:
+        """Tell whether the mixing weights follow covariates. The next two methods then say how."""
+        return False
+
+    def mixing_logits(self, coefficients: PyTree, features: PyTree) -> Array:
+        """Return each row's log mixing weights up to a constant, (K, B)."""
+        raise NotImplementedError
+
+    def pull_back_mixing(
+        self, gradient: PyTree, features: PyTree, responsibilities: Array, expected: Array
+    ) -> PyTree:
+        """Complete `pull_back`'s `gradient`, given the responsibilities `expected` beforehand."""
+        raise NotImplementedError
+
     def total_log_density(
         self, coefficients: PyTree, gradient: PyTree, weighted_log_densities: Array
     ) -> Array:
@@ -146,6 +160,10 @@ class Family(Static, Parametrisation, Moments):
     def collapsed(self, params: PyTree, cells: Cells) -> Array:
         """Tell which components, (K,), have shrunk to a point."""
         return jnp.zeros(len(jax.tree.leaves(params)[0]), bool)
+
+    def fewest_rows(self, params: PyTree) -> float:
+        """Return the rows that a component needs, if it is to be more than a fit to noise."""
+        return 0
 
     def pool(self, params: PyTree, sums: PyTree, cells: Cells, prior: Prior) -> PyTree:
         """Give parameters with too few values those that all the components show together."""

@@ -54,7 +54,7 @@ def summarise(
         weights = batch.weights[rows] / (probabilities[rows] * size * thinning)
         batch = take(batch, rows)._replace(weights=weights)
     block = encode_block(problem.family.encoder, problem.encoding, batch)[0]
-    prior = jax.tree.map(lambda value: value / thinning, problem.constraints.prior)
+    prior = problem.constraints.prior.scaled(1 / thinning)
     return problem.with_block(block)._replace(
         offset=problem.offset / thinning,
         unit=problem.unit * thinning,

@@ -1,0 +1,1 @@
+"""Mixtures of regressions: their designs, their fit, and the distributions that they predict."""
