@@ -25,6 +25,8 @@ validation:
 nav:
   - index.md
   - tables.md
+  - wide.md
+  - regression.md
   - Models: [models.md, choosing.md, data.md, fitting.md, counts.md, copula.md]
   - Using a fit: [questions.md, plots.md, saving.md, classification.md, segmentation.md, recipes.md]
   - JAX: [pipelines.md, scale.md, compilation.md, custom.md]

@@ -1,5 +1,8 @@
 """One regressor for each kind of response."""
 
+from typing import Any
+
+import numpy as np
 from sklearn.utils import Tags
 
 from betajax.estimators.regression.base import RegressionEstimator
@@ -16,6 +19,11 @@ class BetaBinomialRegression(RegressionEstimator):
     """Beta-binomial regression, for successes out of `trials`, or paired with failures."""
 
     family = BetaBinomial()
+
+    def _response(self, y: Any, trials: Any, table: Any) -> np.ndarray:
+        if trials is None and np.ndim(y) == 1:
+            raise ValueError("Successes need trials=, unless y pairs them with the failures.")
+        return super()._response(y, trials, table)
 
 
 class DirichletRegression(RegressionEstimator):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
@@ -109,7 +110,7 @@ def regress(
         As for `fit`.
     point_masses : bool, default True
         Give piles probabilities that follow `X`, if that shortens the message length. A traced
-        call has masses on all the piles of `cells`, and otherwise none.
+        call cannot choose: it has masses on all the piles of `cells` or of a concrete `y`.
     tol : float, default 1e-6
     criteria, standard_errors : bool, default False
         Whether to work these out too.
@@ -162,22 +163,23 @@ class Regressor:
         y = as_rows(family.encoder, y)
         weights, _, repeats = weigh(options.sample_weight, y, options.weight_kind)
         counted = None if weights is None else weights > 0
-        given = as_covariates(design.covariates, y.shape[0], y.dtype, counted)
+        # On the host, a covariate such as a year keeps its digits until it has been centred.
+        dtype = np.float64 if is_concrete(weights, design) else y.dtype
+        given = as_covariates(design.covariates, y.shape[0], dtype, counted)
         if given.mean is not None:
             _check_response(family, y, design.link, given)
         _check_size(y, n_components, given, repeats)
-        weights = np.ones(y.shape[0], y.dtype) if weights is None else weights
+        weights = np.ones(y.shape[0], dtype) if weights is None else weights.astype(dtype)
         shares = weights / weights.sum()
         names = "mean", "precision", "mixing"
-        self.bases = Covariates(
+        bases = Covariates(
             *(
                 None if x is None else orthonormal_basis(name, x, shares)
                 for name, x in zip(names, given, strict=False)
             )
         )
-        turned = (
-            x if basis is None else x @ basis for x, basis in zip(given, self.bases, strict=True)
-        )
+        turned = (x if basis is None else x @ basis for x, basis in zip(given, bases, strict=True))
+        self.bases, covariates = _cast((bases, Covariates(*turned)), y.dtype)
         # As in a sweep, a pile is considered whatever the number of components is.
         inputs = validate(
             y,
@@ -185,7 +187,7 @@ class Regressor:
             options,
             (key, design[0], design[2:]),
             sweep=True,
-            covariates=Covariates(*turned),
+            covariates=covariates,
         )
         prior = inputs.constraints.prior
         if given.mean is not None:
@@ -193,9 +195,9 @@ class Regressor:
                 design.ridge, y.dtype, lambda r: 0 <= r < np.inf, "ridge must be a number ≥ 0"
             )
             penalties = find_penalties(
-                given, self.bases, shares, ridge, _as_prior(design.precision_prior, y.dtype)
+                given, bases, shares, ridge, _as_prior(design.precision_prior, y.dtype)
             )
-            prior = prior._replace(penalties=penalties)
+            prior = prior._replace(penalties=_cast(penalties, y.dtype))
         self.inputs = inputs._replace(constraints=inputs.constraints._replace(prior=prior))
         self._chooses = is_concrete(key, self.inputs) and options.point_masses and not options.clean
 
@@ -224,6 +226,10 @@ class Regressor:
                 break
         _, k, solution = min(tried)
         return solution, k
+
+
+def _cast[T](tree: T, dtype: Any) -> T:
+    return jax.tree.map(lambda leaf: as_floats(leaf, dtype), tree)
 
 
 def _unless_degenerate(criterion: AnyArray, solution: Solution) -> AnyArray:
