@@ -161,3 +161,32 @@ def test_a_wide_frame_with_text_zeros_and_missing_values():
     assert fitted.informative_[[*range(20), 60]].all()
     assert fitted.informative_.sum() <= 23
     np.testing.assert_array_equal(*fitted.probabilities_["coin"])
+
+
+@slow
+def test_labels_and_a_warm_start_keep_the_order_of_the_components():
+    labels = np.where(np.arange(12) < 4, 1 - GROUPS, -1)
+    fitted = bj.BetaMixture(2, warm_start=True).fit(X, labels=labels)
+    np.testing.assert_array_equal(fitted.predict(X), 1 - GROUPS)
+    chosen = fitted.informative_
+    np.testing.assert_array_equal(fitted.fit(X).predict(X), 1 - GROUPS)
+    np.testing.assert_array_equal(fitted.informative_, chosen)
+
+
+@slow
+def test_a_sweep_on_rounded_float32_values():
+    x, groups = table((30, 30), 20, 4, d=80)
+    fitted = bj.BetaMixture("auto", max_components=3).fit(x := x.round(2).astype(np.float32))
+    assert (fitted.n_components_, fitted.converged_) == (2, True)
+    assert adjusted_rand_score(groups, fitted.predict(x)) == 1
+    np.testing.assert_array_equal(np.flatnonzero(fitted.informative_), range(20))
+
+
+@pytest.mark.extended
+@slow
+def test_many_rows_of_counts():
+    rng = np.random.default_rng(0)
+    means = np.where(np.arange(6) < 2, rng.choice([0.3, 0.6], (6000, 1)), 0.2)
+    fitted = bj.BinomialMixture(2, select_columns=True).fit(rng.binomial(20, means), trials=20)
+    assert fitted.informative_.tolist() == [True] * 2 + [False] * 4
+    np.testing.assert_allclose(fitted.probabilities_[:, 1:3], [[0.3, 0.2], [0.6, 0.2]], atol=0.01)

@@ -49,7 +49,13 @@ def stepmix(frame: pd.DataFrame, n_clusters: int, seed: int) -> np.ndarray:
 
     numeric, categorical = _split(frame)
     codes = pd.DataFrame({name: pd.factorize(column)[0] for name, column in categorical.items()})
-    parts = {"continuous_nan": numeric, "categorical_nan": codes.replace(-1, np.nan)}
+    # Only its model for complete columns has a floor on the variances, without which fits fail.
+    complete = numeric.notna().all()
+    parts = {
+        "continuous": numeric.loc[:, complete],
+        "continuous_nan": numeric.loc[:, ~complete],
+        "categorical_nan": codes.replace(-1, np.nan),
+    }
     measurement = {k: {"model": k, "n_columns": v.shape[1]} for k, v in parts.items() if v.size}
     x = pd.concat(parts, axis=1).to_numpy(float)
     options = {"n_init": N_INIT, "abs_tol": 1e-4, "random_state": seed, "progress_bar": 0}

@@ -10,8 +10,8 @@ from experiments import report
 from experiments.applications import frames
 from experiments.applications.tables import cluster, compare, score_held_out
 
-MEASURED = "banknote", "iris", "Parkinsons", "seeds", "thyroid", "wine", "Wisconsin diagnostic"
-"""The tables of at most 30 columns that hold only continuous measurements."""
+MEASURED = "banknote", "iris", "Parkinsons", "seeds", "thyroid", "wine"
+"""The tables of at most 25 columns that hold only continuous measurements."""
 
 
 def main(data: Path | None = None) -> None:

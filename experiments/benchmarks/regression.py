@@ -84,6 +84,21 @@ def many_sites(rng: np.random.Generator) -> tuple[float, float, float]:
     )
 
 
+def shortfall(seed: int) -> float:
+    """Return the nats by which a default fit of three random lines falls below one of 40 starts."""
+    rng = np.random.default_rng(seed)
+    design = np.c_[np.ones(500), rng.normal(size=(500, 2))]
+    groups = rng.choice(3, 500, p=rng.dirichlet(np.full(3, 4)))
+    means = expit((design * rng.normal(0, 0.7, (3, 3))[groups]).sum(axis=1))
+    precisions = np.exp(rng.uniform(2, 5, 3))[groups]
+    y = rng.beta(precisions * means, precisions * (1 - means)).clip(1e-12, 1 - 1e-12)
+    fits = (
+        bj.BetaRegression(3, n_init=n, random_state=seed + n).fit(design[:, 1:], y) for n in (2, 40)
+    )
+    default, thorough = (fit.log_likelihood_ for fit in fits)
+    return max(thorough - default, 0)
+
+
 def main() -> None:
     """Write results/regression.md."""
     rows = []
@@ -96,8 +111,17 @@ def main() -> None:
             [work(np.random.default_rng(s)) for s in SEEDS[:n_problems]]
         )
         rows.append([name, peer, np.median(ours), *median_and_worst(theirs / ours), leads.min()])
+    nats = np.array([shortfall(seed) for seed in range(30_000, 30_050)])
     header = ["work", "peer", "seconds", "times as fast", "worst", "least lead in nats"]
-    report.write_tables("regression", report.table("Warm fits", header, rows))
+    report.write_tables(
+        "regression",
+        report.table("Warm fits", header, rows),
+        report.table(
+            "Shortfall of the search on 50 problems",
+            ["within 1 nat", "median", "worst"],
+            [[f"{np.mean(nats < 1):.0%}", np.median(nats), nats.max()]],
+        ),
+    )
 
 
 if __name__ == "__main__":

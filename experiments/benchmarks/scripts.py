@@ -32,6 +32,8 @@ SCRIPTS = {
     'rounded values: `CopulaBetaMixture("auto")`': (
         _OURS + "bj.CopulaBetaMixture('auto').fit(X.round(2))"
     ),
+    "`BetaRegression().fit`, `predict`": _OURS
+    + "bj.BetaRegression().fit(X[:, :2], X[:, 2]).predict(X[:, :2])",
     "nongaussian-mixtures, the first script": (
         "import nongaussian_mixtures as peer; peer.BetaMixture(2).fit(X).predict(X)"
     ),
