@@ -48,7 +48,7 @@ def main() -> None:
     print("The first fit of each of betajax's models waits for the compiler.\n", flush=True)
     options: Any = {"max_components": MAX_COMPONENTS, "random_state": 0}
     scaled = StandardScaler().fit_transform(x)
-    tools = {
+    tools: dict[str, tuple[Callable[..., Any], np.ndarray]] = {
         "TableMixture, MML": (bj.TableMixture("auto", **options).fit, x),
         "MultivariateBeta, MML": (
             bj.MultivariateBetaMixture("auto", bounds="data", **options).fit,

@@ -56,3 +56,11 @@ def test_a_saved_classifier_scores_as_it_did():
     np.testing.assert_allclose(scores, [[-11.221118, -23.554104], [-35.575204, -16.970775]], 1e-7)
     assert classifier.classes_.tolist() == ["poor", "rich"]
     assert classifier.estimators_[0].selection_.candidates == (1,)
+
+
+@pytest.mark.slow
+def test_a_saved_regression_predicts_as_it_did():
+    model = bj.load(FIXTURES / "release_0_8" / "regression.json")
+    rows = pd.DataFrame({"dose": [0.1257302210933933, -0.1321048632913019], "group": ["a", "b"]})
+    np.testing.assert_allclose(model.predict(rows), [0.3544505316963039, 0.4544562285188223])
+    np.testing.assert_allclose(model.standard_errors_.precision, [[0.08919591]], 1e-6)

@@ -291,7 +291,7 @@ class MixtureEstimator(FittedMixture):
         init = self.mixture_ if warm else self.init
         if warm and self.bounds is None and self.init is None and self.cells is None:
             options["bounds"] = (0, 1)  # Not those of the previous fit.
-        settings = FitOptions(**{"init": init} | options)
+        settings = FitOptions(init=init, **options)
         return Outcome(to_numpy(fit_with(self._key(), x, self.n_components, settings)), None)
 
     def _report(self, outcome: Outcome) -> None:

@@ -20,7 +20,7 @@ SOURCES = {
     "colon": frames.Source("wide/tcga_colon.csv", "group", ["gender", "age"]),
 }
 N_PROBLEMS = 20
-N_COLUMNS = 3000
+N_COLUMNS = 1000
 
 
 class Design(NamedTuple):
@@ -35,10 +35,10 @@ DESIGNS = [
     Design((6,)),
     Design((12,)),
     Design((60,)),
-    Design((3, 3), 300, 6),
-    Design((6, 6), 150, 6),
-    Design((50, 10), 150, 2),
-    Design((20, 20, 20), 30, 4),
+    Design((3, 3), 100, 6),
+    Design((6, 6), 50, 6),
+    Design((50, 10), 50, 2),
+    Design((20, 20, 20), 20, 4),
 ]
 
 

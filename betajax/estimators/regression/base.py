@@ -99,6 +99,7 @@ class RegressionEstimator(RegressorMixin, BaseEstimator):
 
     family: ClassVar[Family]
     result_: Regression
+    _designs: tuple[Any, ...]  # Those of the mean, the precision and any mixing weights.
     _solution: model.Solution | None = None  # It holds the training rows.
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -254,7 +255,8 @@ class RegressionEstimator(RegressorMixin, BaseEstimator):
             raise ValueError(
                 f"The fit had {'an' if self._had_offset else 'no'} offset, and so must this."
             )
-        return Covariates(*(d and d.matrix(columns, n_rows) for d in self._designs), offset)
+        mean, precision, mixing = (d and d.matrix(columns, n_rows) for d in self._designs)
+        return Covariates(mean, precision, mixing, offset)
 
     def _ask(self, question: Any, X: Any, offset: Any, given: Any = lambda table: ()) -> np.ndarray:
         """Answer for each row. ``given(table)`` returns the question's other arguments."""

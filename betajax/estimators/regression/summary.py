@@ -58,7 +58,7 @@ def _blocks(model: Any) -> Iterator[tuple[str, Any, np.ndarray, np.ndarray]]:
             yield title, mixing.names, values.mixing[k], errors.mixing[k]
     if values.masses is not None:
         cells = result.cells
-        for j, m in np.argwhere(cells.has_pile):
+        for j, m in np.argwhere(cells.has_pile).tolist():
             place = f"{cells.low[j] + cells.span[j] * cells.piles[j, m, 0]:.4g}"
             title = f"Log odds of a point mass at {place}" + f" in {model._parts[j]}" * (
                 len(cells.step) > 1

@@ -17,7 +17,7 @@ from betajax.fitting.problem import Problem, encode
 from betajax.fitting.search.embedding import embed_rows
 from betajax.mixture import Mixture
 from betajax.runtime.arrays import take
-from betajax.runtime.tracing import to_host
+from betajax.runtime.tracing import AnyArray, to_host
 
 _MOST_STEPS = 40
 _LEAST_GAIN, _GAIN_PER_COLUMN = 0.5, 1e-3
@@ -53,7 +53,7 @@ class ColumnSearch:
     def _search(self, inputs: Inputs, problem: Problem, callback: Callback | None) -> Mixture:
         whole = inputs.batch.x.shape[0] <= SINGLE_BLOCK and inputs.placement.mesh is None
         small = problem if whole else encode(_subsample(inputs))
-        known = small.blocks.log_priors
+        known: AnyArray = small.blocks.log_priors
         if known is None:
             shape = 1, len(small.active), small.blocks.weights.shape[1]
             known = np.zeros(shape, small.blocks.weights.dtype)
@@ -89,10 +89,8 @@ class ColumnSearch:
 
     def _proposals(self, problem: Problem) -> list[np.ndarray]:
         """Return log priors, (1, K, B), that assign the rows and agree with any labels."""
-        k, (_, weights, known) = (
-            int(problem.active.sum()),
-            to_host(problem.blocks._replace(features=None)),
-        )
+        k, blocks = int(problem.active.sum()), problem.blocks
+        weights, known = np.asarray(blocks.weights), np.asarray(blocks.log_priors)
         rows = np.flatnonzero(weights[0])
         if not 1 < k <= len(rows):
             return []
@@ -128,7 +126,7 @@ def _in_order_of(log_priors: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return linear_sum_assignment(agreement, maximize=True)[1][labels]
 
 
-def _with_priors(problem: Problem, log_priors: np.ndarray) -> Problem:
+def _with_priors(problem: Problem, log_priors: AnyArray) -> Problem:
     return problem._replace(blocks=problem.blocks._replace(log_priors=log_priors))
 
 

@@ -139,4 +139,6 @@ def row_mixtures(result: Regression, covariates: Covariates) -> Mixture:
     by_row: Array = Regressed(response, result.link, mean.ndim == 2).row_params(
         predictors(params, columns), cells
     )
-    return jax.vmap(lambda *own: public_form(assemble(response, *own, cells)))(weights, by_row)
+    return jax.vmap(lambda own, params: public_form(assemble(response, own, params, cells)))(
+        weights, by_row
+    )
