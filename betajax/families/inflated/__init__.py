@@ -6,7 +6,7 @@ EM, the criteria and the derivatives treat the masses like any other parameter.
 
 import dataclasses
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from betajax.cells import Cells, Encoding
 from betajax.cells.geometry import pile_cells
 from betajax.data.batch import DataFlags
 from betajax.families.core.interval_integral import log_interval_integral
+from betajax.families.core.wrapper import Wrapper
 from betajax.families.inflated.costs import InflatedCosts
 from betajax.families.inflated.encoder import InflatedEncoder, InflatedFeatures
 from betajax.families.inflated.moments import PiledMoments
@@ -49,18 +50,16 @@ class _Tables(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Inflated(Family):
+class Inflated(Wrapper):
     """`params` holds those of `base`, and the log of each mass over its column's rest, (K, d, M).
 
     With `dependent` columns, a row with several piled values has an approximate density: where some
     of them come from their masses, the others count with their marginal distributions.
     """
 
-    base: Any
     dependent: bool
 
     moments: ClassVar[type[PiledMoments]] = PiledMoments
-    hints = property(lambda self: self.base.hints)  # type: ignore[assignment]
     step_rule = property(lambda self: self.base.step_rule)  # type: ignore[assignment]
 
     @property
@@ -72,17 +71,9 @@ class Inflated(Family):
         """Set the masses apart, as probabilities."""
         return self.base, params.base, _probabilities(params.masses, cells)
 
-    def n_columns(self, params: WithMasses, batch_rank: int = 0) -> int:
-        """Return the width of the data."""
-        return self.base.n_columns(params.base, batch_rank)
-
     def pass_cost(self, flags: DataFlags) -> float:
         """Allow for the second reading of each row."""
         return self.base.pass_cost(flags) * (1 + self.dependent)
-
-    def couples_components(self) -> bool:
-        """Ask the base family."""
-        return self.base.couples_components()
 
     # The E-step
 
@@ -130,10 +121,6 @@ class Inflated(Family):
         some_mass = jnp.log(-jnp.expm1(jnp.where(possible, all_smooth, -1)))
         none = whole + features.lift[None] + unpiled
         return jnp.where(possible, jnp.logaddexp(none, hidden + total + some_mass), none)
-
-    def unresolved_columns(self, params: WithMasses, cells: Cells) -> AnyArray:
-        """Ask the base family."""
-        return self.base.unresolved_columns(params.base, cells)
 
     # The M-step
 
@@ -196,23 +183,7 @@ class Inflated(Family):
         shape = self.to_coordinates(params).masses.shape
         return WithMasses(base, jnp.broadcast_to(cells.has_pile, shape))
 
-    # What the base family decides
-
-    def collapsed(self, params: WithMasses, cells: Cells) -> Array:
-        """Ask the base family."""
-        return self.base.collapsed(params.base, cells)
-
-    def pool(self, params: WithMasses, sums: WithMasses, cells: Cells, prior: Prior) -> WithMasses:
-        """Pool the base family's parameters."""
-        return params._replace(base=self.base.pool(params.base, sums.base, cells, prior))
-
-    def describe_constants(self, params: WithMasses, cells: Cells) -> WithMasses:
-        """Describe them in the base family's parameters."""
-        return params._replace(base=self.base.describe_constants(params.base, cells))
-
-    def sort_keys(self, params: WithMasses) -> Array:
-        """Return those of the base family."""
-        return self.base.sort_keys(params.base)
+    # Reports
 
     def costs(self, params: WithMasses, encoding: Encoding) -> Costs:
         """Charge for the masses too."""

@@ -6,19 +6,20 @@ components' shares of the training rows.
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
-from betajax.data.batch import Covaried, DataFlags
-from betajax.families.protocols import Charges, Costs, Encoder, Family, GradientStep, Prior
+from betajax.data.batch import Covaried
+from betajax.families.core.wrapper import Wrapper
+from betajax.families.protocols import Charges, Costs, Encoder, GradientStep, Prior
 from betajax.families.regression import Regressed, scoring, stating_cost
 from betajax.families.regression.encoder import CovariedEncoder, least_squares
 from betajax.runtime.arrays import dot
-from betajax.runtime.tracing import AnyArray, PyTree
+from betajax.runtime.tracing import PyTree
 
 
 class WithGate(NamedTuple):
@@ -29,13 +30,10 @@ class WithGate(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Gated(Family):
+class Gated(Wrapper):
     """`params` holds those of `base`, and the coefficients of each log weight, (K, r)."""
 
-    base: Any
-
     step_rule = GradientStep()
-    hints = property(lambda self: self.base.hints)  # type: ignore[assignment]
 
     @property
     def encoder(self) -> Encoder:
@@ -46,18 +44,6 @@ class Gated(Family):
     def for_base(self, features: Covaried) -> PyTree:
         """Return the features that the base family takes."""
         return features if isinstance(self.base, Regressed) else features.response
-
-    def n_columns(self, params: WithGate, batch_rank: int = 0) -> int:
-        """Return the width of the data."""
-        return self.base.n_columns(params.base, batch_rank)
-
-    def pass_cost(self, flags: DataFlags) -> float:
-        """Ask the base family."""
-        return self.base.pass_cost(flags)
-
-    def fewest_rows(self, params: WithGate) -> float:
-        """Ask the base family."""
-        return self.base.fewest_rows(params.base)
 
     def to_coordinates(self, params: WithGate) -> WithGate:
         """Add the coefficients as they are."""
@@ -114,10 +100,6 @@ class Gated(Family):
         slopes = dot(responsibilities - expected, design.T)
         return gradient._replace(gate=(slopes, scoring.gram(variances, design, design)))
 
-    def unresolved_columns(self, params: WithGate, cells: Cells) -> AnyArray:
-        """Ask the base family."""
-        return self.base.unresolved_columns(params.base, cells)
-
     # The M-step
 
     def maximise(self, params: WithGate, sums: WithGate, cells: Cells, prior: Prior) -> WithGate:
@@ -149,23 +131,7 @@ class Gated(Family):
         """Return that of the base family."""
         return self.base.log_prior(params.base, cells, prior)
 
-    # What the base family decides
-
-    def collapsed(self, params: WithGate, cells: Cells) -> Array:
-        """Ask the base family."""
-        return self.base.collapsed(params.base, cells)
-
-    def pool(self, params: WithGate, sums: WithGate, cells: Cells, prior: Prior) -> WithGate:
-        """Pool the base family's parameters."""
-        return params._replace(base=self.base.pool(params.base, sums.base, cells, prior))
-
-    def describe_constants(self, params: WithGate, cells: Cells) -> WithGate:
-        """Describe them in the base family's parameters."""
-        return params._replace(base=self.base.describe_constants(params.base, cells))
-
-    def sort_keys(self, params: WithGate) -> Array:
-        """Return those of the base family."""
-        return self.base.sort_keys(params.base)
+    # Reports
 
     def costs(self, params: WithGate, encoding: Encoding) -> Costs:
         """Charge for the slopes too."""
