@@ -205,8 +205,8 @@ class RegressionEstimator(RegressorMixin, BaseEstimator):
         try:
             self._solution, k = self._solve(rows, design, options)
         except CollinearError as error:
-            names = self._designs[Covariates._fields.index(error.design)].names
-            raise CollinearError(error.design, [names[j] for j in error.columns]) from None
+            faulty: Any = self._designs[Covariates._fields.index(error.design)]
+            raise CollinearError(error.design, [faulty.names[j] for j in error.columns]) from None
         result = to_numpy(model.conclude(self._solution))
         coefficients = _first_components(result.coefficients, k)
         self._report(
