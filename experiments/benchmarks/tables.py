@@ -81,13 +81,11 @@ def main(data: Path | None = None) -> None:
     """Write results/tables.md."""
     forget_programs()
     real = {name: frames.load(name, data).x for name in ("prostate", "German", "wine")}
-    measurements = mixed_frame(5000, SEEDS[0]).iloc[:, [1, 2, 4, 5, 7, 8, 10, 11]]
     ratios = [
         ["StepMix", "prostate", *against_stepmix(real["prostate"], 2)],
         ["StepMix", "German", *against_stepmix(real["German"], 2)],
         ["StepMix", "20,000 × 30", *against_stepmix(mixed_frame(20_000, SEEDS[0]), N_GROUPS)],
         ["mclust", "wine", *against_mclust(real["wine"])],
-        ["mclust", "5,000 × 8", *against_mclust(measurements)],
     ]
     large = [
         ["1,000,000 × 30", *first_fit(bj.TableMixture(N_GROUPS), mixed_frame(10**6, SEEDS[1]))]
