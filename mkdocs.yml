@@ -28,7 +28,7 @@ nav:
   - wide.md
   - regression.md
   - Models: [models.md, choosing.md, data.md, fitting.md, counts.md, copula.md]
-  - Using a fit: [questions.md, plots.md, saving.md, classification.md, segmentation.md, recipes.md]
+  - Using a fit: [questions.md, uncertainty.md, plots.md, saving.md, classification.md, segmentation.md, recipes.md]
   - JAX: [pipelines.md, scale.md, compilation.md, custom.md]
   - Mathematics: [conjugate.md, special.md]
   - Measurements: [results.md, benchmarks.md]

@@ -27,17 +27,22 @@ from betajax.families import (
 from betajax.fitting.criteria import Criteria, criteria
 from betajax.fitting.fit import find_cells, fit
 from betajax.fitting.result import FitResult, Status
+from betajax.inference.intervals import ConfidenceIntervals, confidence_intervals
 from betajax.inference.regression.fit import regress
 from betajax.inference.regression.result import Regression, RegressionCoefficients
+from betajax.inference.resampling.bootstrap import Bootstrap, bootstrap
+from betajax.inference.resampling.likelihood_ratio import LikelihoodRatioTest, likelihood_ratio_test
 from betajax.inference.selection import Selection, select
 from betajax.inference.standard_errors import StandardErrors, standard_errors
 from betajax.io import load, save
 from betajax.mixture import Mixture
 from betajax.mixture.coordinates import Unconstrained, constrain, unconstrain
 from betajax.mixture.density import log_likelihood, log_prob, responsibilities
-from betajax.mixture.marginals import cdf, covariance, mean, ppf, sf, thresholds
+from betajax.mixture.difference import difference_cdf, difference_ppf
+from betajax.mixture.marginals import cdf, covariance, mean, ppf, sf
 from betajax.mixture.sampling import sample
 from betajax.mixture.separation import separation
+from betajax.mixture.thresholds import states, thresholds
 from betajax.segmentation import segment
 
 if TYPE_CHECKING:
@@ -65,9 +70,11 @@ __all__ = [
     "BetaRegression",
     "Binomial",
     "BinomialMixture",
+    "Bootstrap",
     "Categorical",
     "Cells",
     "Chunks",
+    "ConfidenceIntervals",
     "CopulaBeta",
     "CopulaBetaMixture",
     "Criteria",
@@ -80,6 +87,7 @@ __all__ = [
     "Family",
     "FitResult",
     "Intervals",
+    "LikelihoodRatioTest",
     "Mixture",
     "MixtureClassifier",
     "MultivariateBeta",
@@ -93,16 +101,21 @@ __all__ = [
     "Status",
     "TableMixture",
     "Unconstrained",
+    "bootstrap",
     "cdf",
+    "confidence_intervals",
     "conjugate",
     "constrain",
     "covariance",
     "criteria",
+    "difference_cdf",
+    "difference_ppf",
     "e_step",
     "em_step",
     "expected_log_likelihood",
     "find_cells",
     "fit",
+    "likelihood_ratio_test",
     "load",
     "log_likelihood",
     "log_prob",
@@ -121,6 +134,7 @@ __all__ = [
     "sf",
     "special",
     "standard_errors",
+    "states",
     "thresholds",
     "unconstrain",
 ]

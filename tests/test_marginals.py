@@ -16,7 +16,8 @@ from betajax.families import (
     MultivariateBeta,
 )
 from betajax.mixture import Mixture
-from betajax.mixture.marginals import cdf, covariance, mean, ppf, sf, thresholds
+from betajax.mixture.marginals import cdf, covariance, mean, ppf, sf
+from betajax.mixture.thresholds import thresholds
 
 # Most tests share two components and nine points, and so share their compiled programs.
 P = np.array([1e-100, 1e-12, 1e-3, 0.25, 0.3, 0.5, 0.9, 1 - 1e-6, 1 - 1e-13])

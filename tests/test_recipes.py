@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
+import betajax as bj
 from tests.test_docs import BLOCK, ROOT
 
 GRID = np.linspace(0, 1, 401)
@@ -34,10 +35,10 @@ def peaks(values):
     return [GRID[np.where(side, density, 0).argmax()] for side in (GRID < 0.3, GRID > 0.7)]
 
 
-def assert_sound_states(recipe, mixture):
-    assert (np.diff(recipe.call_states(mixture, GRID)) >= 0).all()
+def assert_sound_states(mixture):
+    assert (np.diff(bj.states(mixture, GRID)) >= 0).all()
     values = np.array([0, 0.08, 0.35, 0.65, 0.92, 1, np.nan])
-    assert_array_equal(recipe.call_states(mixture, values), [0, 0, 1, 1, 2, 2, -1])
+    assert_array_equal(bj.states(mixture, values), [0, 0, 1, 1, 2, 2, -1])
 
 
 @pytest.mark.parametrize("array", range(12))
@@ -47,8 +48,8 @@ def test_type_two_probes_are_corrected_on_the_melon_arrays(recipe, data_dir, arr
     types = probes["INFINIUM_DESIGN_TYPE"][values.index]
     first, second = (values[types == kind].to_numpy() for kind in ("I", "II"))
     reference, own = recipe.fit_states(first), recipe.fit_states(second)
-    assert_sound_states(recipe, reference)
-    assert_sound_states(recipe, own)
+    assert_sound_states(reference)
+    assert_sound_states(own)
 
     assert 0.63 <= recipe.correct(np.array(0.6), own, reference) <= 0.67
     assert (np.diff(recipe.correct(GRID, own, reference)) > 0).all()
@@ -62,7 +63,7 @@ def test_type_two_probes_are_corrected_on_the_melon_arrays(recipe, data_dir, arr
 def test_states_of_tumour_arrays(recipe, data_dir):
     table = pd.read_csv(data_dir / "methylation/betaclust_pca_methylation.csv", index_col=0)
     for values in table.to_numpy().T:
-        assert_sound_states(recipe, recipe.fit_states(values))
+        assert_sound_states(recipe.fit_states(values))
 
 
 @pytest.mark.slow
@@ -70,6 +71,6 @@ def test_states_of_tumour_arrays(recipe, data_dir):
 def test_states_of_sequenced_shares(recipe, data_dir, name):
     table = pd.read_csv(data_dir / f"methylation/methylkit/{name}.myCpG.txt", sep="\t")
     mixture = recipe.fit_states(table["freqC"].to_numpy() / 100)
-    assert_sound_states(recipe, mixture)
+    assert_sound_states(mixture)
     with pytest.raises(ValueError, match="peak on each side"):
         recipe.correct(GRID, mixture, mixture)

@@ -19,11 +19,11 @@ from betajax.conjugate.dirichlet import (
 )
 from betajax.conjugate.mixtures import (
     add_vague_component,
-    effective_sample_size,
     log_predictive,
     predictive,
     update_mixture,
 )
+from betajax.conjugate.sample_size import effective_sample_size
 
 __all__ = [
     "add_vague_component",

@@ -1,6 +1,5 @@
 """Inference under a prior that is a mixture of Dirichlet or Beta distributions."""
 
-import functools
 import itertools
 from typing import Any
 
@@ -12,11 +11,9 @@ from jax import Array
 from betajax.cells import plain_cells
 from betajax.conjugate.arguments import as_alpha, as_counts, as_share, match_shapes
 from betajax.conjugate.dirichlet import log_marginal
-from betajax.families import Dirichlet
-from betajax.families.core.layouts import against_the_rest
 from betajax.families.core.shapes import MIN_SHAPE
 from betajax.families.counts import predictive_family
-from betajax.mixture import Mixture, assemble, marginals
+from betajax.mixture import Mixture, assemble
 from betajax.mixture.prediction import mixture_in
 from betajax.mixture.scorer import log_weights
 from betajax.runtime.arrays import normalise
@@ -48,7 +45,7 @@ def update_mixture(
     ----------
     mixture : Mixture, FitResult, Selection or fitted estimator
         A `Dirichlet` or one-column `Beta` mixture, or a batch of them, with bounds (0, 1) or
-        (0, 100).
+        (0, 100). A mixture of counts stands for that of the probabilities behind them.
     counts, successes, trials
         As for `update`.
 
@@ -59,7 +56,7 @@ def update_mixture(
         Each place in the prior's `masses` becomes one more, very narrow, component at the end.
         For `Dirichlet`, each component becomes one for each pattern of absent parts.
     """
-    mixture = _as_prior(mixture)
+    mixture = as_prior(mixture)
     return _update_mixture(mixture, _counts_for(mixture, counts, successes, trials))
 
 
@@ -74,7 +71,7 @@ def log_predictive(
 
     The arguments are those of `update_mixture`, but the counts are whole numbers.
     """
-    mixture = _as_prior(mixture)
+    mixture = as_prior(mixture)
     return _log_predictive(mixture, _counts_for(mixture, counts, successes, trials, whole=True))
 
 
@@ -91,28 +88,10 @@ def predictive(mixture: Model) -> Mixture:
     Mixture
         Of `BetaBinomial` or `DirichletMultinomial`, with the same weights and shapes.
     """
-    mixture = _as_prior(mixture)
+    mixture = as_prior(mixture)
     counted = predictive_family(mixture.family, mixture.params, mixture.weights.ndim - 1)
     cells = plain_cells(mixture.cells.step.shape, mixture.params.dtype)
     return assemble(counted, mixture.weights, mixture.params, cells)
-
-
-def effective_sample_size(mixture: Model) -> Array:
-    """Return the number of observations that a mixture prior is worth, by matching moments.
-
-    It is Σα of the single Dirichlet with the same mean m and the same total variance:
-    Σ mᵢ(1 − mᵢ)/Σ Var pᵢ − 1.
-
-    Parameters
-    ----------
-    mixture : Mixture, FitResult, Selection or fitted estimator
-        As for `update_mixture`.
-
-    Returns
-    -------
-    Array, shape (...)
-    """
-    return _effective_sample_size(_as_prior(mixture))
 
 
 def add_vague_component(mixture: Model, *, weight: float = 0.2, alpha: Numbers = 1) -> Mixture:
@@ -132,21 +111,23 @@ def add_vague_component(mixture: Model, *, weight: float = 0.2, alpha: Numbers =
     Mixture
         With the new component last.
     """
-    mixture = _as_prior(mixture)
+    mixture = as_prior(mixture)
     shape, dtype = _counts_shape(mixture), common_dtype(mixture.params)
     alpha = as_alpha(alpha, dtype)
     match_shapes("alpha", alpha.shape or shape, shape, other="the mixture")
     return _add_component(mixture, *as_share("weight", weight, dtype), alpha)
 
 
-def _as_prior(model: Model) -> Mixture:
+def as_prior(model: Model) -> Mixture:
     """Return the model's mixture, or raise unless it is a conjugate prior."""
     mixture = mixture_in(model)
     if not isinstance(mixture, Mixture):
         raise TypeError(
             f"Expected a Mixture, FitResult, Selection or fitted estimator; got {type(model)}."
         )
-    predictive_family(mixture.family, mixture.params, mixture.weights.ndim - 1)
+    family, params = mixture.family.latent(mixture.params)
+    mixture = assemble(family, mixture.weights, params, mixture.cells, mixture.masses)
+    predictive_family(family, params, mixture.weights.ndim - 1)
     bounds = mixture.cells.bounds
     if certainly(lambda ends: (ends[..., 0] != 0) | ~np.isin(ends[..., 1], [1, 100]), bounds):
         raise ValueError(
@@ -186,7 +167,7 @@ def _masses_as_components(mixture: Mixture) -> Mixture:
     weights = jnp.concatenate([weights * (1 - masses.sum(axis=-1)).clip(0), piled], axis=-1)
     values = mixture.cells.piles[..., 0, :, :1].astype(mixture.params.dtype)
     spikes = jnp.maximum(_SPIKE * jnp.concatenate([values, 1 - values], axis=-1), MIN_SHAPE)
-    return _rebuild(mixture, weights, jnp.concatenate([_shapes(mixture), spikes], axis=-2))
+    return _rebuild(mixture, weights, jnp.concatenate([shapes_of(mixture), spikes], axis=-2))
 
 
 def _counts_shape(mixture: Mixture) -> tuple[int, ...]:
@@ -202,7 +183,7 @@ def _counts_for(
     return counts
 
 
-def _shapes(mixture: Mixture) -> Array:
+def shapes_of(mixture: Mixture) -> Array:
     """Return the shapes as (..., K, k)."""
     return mixture.params.reshape(*mixture.weights.shape, mixture.params.shape[-1])
 
@@ -217,7 +198,7 @@ def _rebuild(mixture: Mixture, weights: Array, shapes: Array) -> Mixture:
 
 def _log_joint(mixture: Mixture, counts: Array) -> Array:
     """Return the log of each weight times its evidence, (..., K)."""
-    shapes = _shapes(mixture)
+    shapes = shapes_of(mixture)
     evidence = log_marginal(shapes, counts[..., None, :])
     return jnp.add(*same_rank(log_weights(mixture.weights.astype(shapes.dtype)), evidence))
 
@@ -225,7 +206,7 @@ def _log_joint(mixture: Mixture, counts: Array) -> Array:
 @program
 def _update_mixture(mixture: Mixture, counts: Array) -> Mixture:
     weights = jax.nn.softmax(_log_joint(mixture, counts))
-    return _rebuild(mixture, weights, jnp.add(*same_rank(_shapes(mixture), counts[..., None, :])))
+    return _rebuild(mixture, weights, jnp.add(*same_rank(shapes_of(mixture), counts[..., None, :])))
 
 
 @program
@@ -234,19 +215,8 @@ def _log_predictive(mixture: Mixture, counts: Array) -> Array:
 
 
 @program
-def _effective_sample_size(mixture: Mixture) -> Array:
-    @functools.partial(jnp.vectorize, signature="(m),(m,k)->()")
-    def size(weights: Array, shapes: Array) -> Array:
-        prior = Mixture(Dirichlet(), weights, shapes)
-        bernoulli = against_the_rest(marginals.mean(prior)).prod(axis=-1).sum()
-        return (bernoulli / jnp.trace(marginals.covariance(prior)) - 1).astype(shapes.dtype)
-
-    return size(mixture.weights, _shapes(mixture))
-
-
-@program
 def _add_component(mixture: Mixture, weight: Array, rest: Array, alpha: Array) -> Mixture:
-    shapes = _shapes(mixture)
+    shapes = shapes_of(mixture)
     is_new = np.arange(mixture.n_components + 1) == mixture.n_components
     padding = [(0, 0)] * (shapes.ndim - 2) + [(0, 1), (0, 0)]
     dtype = common_dtype(mixture.weights, shapes)

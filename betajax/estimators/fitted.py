@@ -1,7 +1,7 @@
 """What a fitted estimator answers. It reads frames and returns NumPy arrays."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -15,15 +15,30 @@ from betajax.data.arguments import as_column, check_count
 from betajax.data.intervals import Intervals
 from betajax.data.validation import InvalidValueError
 from betajax.data.weights import as_weights
+from betajax.em.inputs import ModelOptions
 from betajax.estimators.summary import Summary, summarise
 from betajax.estimators.training import Training
 from betajax.families.protocols import Family
 from betajax.fitting.criteria import Criteria, criteria
+from betajax.fitting.options import FitOptions
+from betajax.inference.intervals import (
+    ConfidenceIntervals,
+    confidence_intervals,
+    intervals_and_errors,
+)
+from betajax.inference.resampling.bootstrap import N_REFITS, Bootstrap, bootstrap
+from betajax.inference.resampling.likelihood_ratio import (
+    N_REPLICATES,
+    LikelihoodRatioTest,
+    against_one_more,
+)
 from betajax.inference.standard_errors import StandardErrors, count_coordinates, standard_errors
 from betajax.mixture import Mixture, marginals
+from betajax.mixture.difference import difference_cdf, difference_ppf
 from betajax.mixture.prediction import predict
 from betajax.mixture.sampling import sample
 from betajax.mixture.separation import separation
+from betajax.mixture.thresholds import states, thresholds
 from betajax.runtime.compiled import program
 
 _SUMMARY_PARAMETERS = 200
@@ -36,6 +51,9 @@ class FittedMixture(DensityMixin, BaseEstimator):
     mixture_: Mixture
     weights_: np.ndarray
     random_state: Any
+    n_init: int
+    tol: float
+    max_iter: int
     _training: Training
     _allows_3d: ClassVar[bool] = False
 
@@ -70,6 +88,21 @@ class FittedMixture(DensityMixin, BaseEstimator):
                 yield self._rows(table)
         except InvalidValueError as error:
             raise error.named(self._column_names()) from None
+
+    @contextlib.contextmanager
+    def _rereading(
+        self, X: ArrayLike, sample_weight: Any, layout: dict[str, Any]
+    ) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Yield the training rows as `_reading` does, and the options of their fit."""
+        with self._reading(X, layout) as x:
+            yield x, self._training.options_for(x, sample_weight, same_rows=True)
+
+    def _positions(self, columns: Any) -> list[int] | None:
+        """Return the positions of one or more columns, which may be given by name."""
+        if columns is None:
+            return None
+        names, listed = self._column_names() or [], np.array(columns, object).ravel()
+        return [as_column(j, names) if isinstance(j, str) else j for j in listed]
 
     def _predict(self, X: ArrayLike, answer: str, layout: dict[str, Any]) -> np.ndarray:
         with self._reading(X, layout) as x:
@@ -129,9 +162,54 @@ class FittedMixture(DensityMixin, BaseEstimator):
         self, X: ArrayLike, sample_weight: ArrayLike | None = None, **layout: Any
     ) -> StandardErrors:
         """Return standard errors, given the training rows. See `betajax.standard_errors`."""
-        with self._reading(X, layout) as x:
-            options = self._training.options_for(x, sample_weight, same_rows=True)
+        with self._rereading(X, sample_weight, layout) as (x, options):
             return to_numpy(standard_errors(self.mixture_, x, **options))
+
+    def confidence_intervals(
+        self,
+        X: ArrayLike,
+        level: float = 0.95,
+        *,
+        columns: Sequence[int | str] | None = None,
+        sample_weight: ArrayLike | None = None,
+        **layout: Any,
+    ) -> ConfidenceIntervals:
+        """Return intervals, given the training rows. See `betajax.confidence_intervals`.
+
+        The `columns` may be given by name.
+        """
+        with self._rereading(X, sample_weight, layout) as (x, options):
+            options["columns"] = self._positions(columns)
+            return to_numpy(confidence_intervals(self.mixture_, x, level, **options))
+
+    def bootstrap(
+        self,
+        X: ArrayLike,
+        n: int = N_REFITS,
+        *,
+        parametric: bool = False,
+        sample_weight: ArrayLike | None = None,
+        **layout: Any,
+    ) -> Bootstrap:
+        """Refit the mixture to replicates of the training rows. See `betajax.bootstrap`."""
+        with self._rereading(X, sample_weight, layout) as (x, options):
+            options |= {"parametric": parametric, "tol": self.tol, "max_iter": self.max_iter}
+            return to_numpy(bootstrap(self._key(), self.mixture_, x, n, **options))
+
+    def likelihood_ratio_test(
+        self,
+        X: ArrayLike,
+        n: int = N_REPLICATES,
+        *,
+        sample_weight: ArrayLike | None = None,
+        **layout: Any,
+    ) -> LikelihoodRatioTest:
+        """Test the fit to the training rows. See `betajax.likelihood_ratio_test`."""
+        with self._rereading(X, sample_weight, layout) as (x, options):
+            options |= {"n_init": self.n_init, "tol": self.tol, "max_iter": self.max_iter}
+            start = None if options.get("fixed") is None else self.mixture_
+            settings = FitOptions(init=start, **options)
+            return to_numpy(against_one_more(self._key(), self.mixture_, x, n, settings))
 
     def summary(
         self, X: ArrayLike | None = None, sample_weight: ArrayLike | None = None, **layout: Any
@@ -139,20 +217,21 @@ class FittedMixture(DensityMixin, BaseEstimator):
         """Return a readable table of the fit.
 
         The estimator does not keep `X`, so pass the training rows to get the criteria too, the
-        numbers of censored and missing values, and the standard errors if the model has at most
-        200 parameters.
+        numbers of censored and missing values, and 95% intervals and standard errors if the model
+        has at most 200 parameters.
         """
         check_is_fitted(self)
         if X is None:
             return self._summarise(None, {}, None)
-        with self._reading(X, layout) as x:
-            options = self._training.options_for(x, sample_weight, same_rows=True)
+        with self._rereading(X, sample_weight, layout) as (x, options):
             return self._summarise(x, options, criteria(self.mixture_, x, **options))
 
     def _summarise(self, x: Any, options: dict[str, Any], scores: Criteria | None) -> Summary:
         small = x is not None and count_coordinates(self.mixture_) <= _SUMMARY_PARAMETERS
-        errors = to_numpy(standard_errors(self.mixture_, x, **options)) if small else None
-        return summarise(self, x, options, scores, errors)
+        if not small:
+            return summarise(self, x, options, scores, None, {})
+        found = intervals_and_errors(self.mixture_, x, 0.95, None, ModelOptions(**options))
+        return summarise(self, x, options, scores, *to_numpy(found))
 
     def separation(self) -> dict[Any, float]:
         """Rank the columns by how well they tell components apart. See `betajax.separation`."""
@@ -203,7 +282,19 @@ class FittedMixture(DensityMixin, BaseEstimator):
         """Return the cut points in a column, by position or name. See `betajax.thresholds`."""
         if isinstance(column, str):
             column = as_column(column, self._column_names() or [])
-        return self._ask(marginals.thresholds, column=column)
+        return self._ask(thresholds, column=column)
+
+    def states(self, X: ArrayLike) -> np.ndarray:
+        """Return each value's state by the thresholds, shaped like `X`. See `betajax.states`."""
+        return self._ask_about(states, X)
+
+    def difference_cdf(self, other: Any, d: ArrayLike) -> np.ndarray:
+        """Return P(this − `other` ≤ d), shaped like `d`. See `betajax.difference_cdf`."""
+        return self._ask(difference_cdf, other, d)
+
+    def difference_ppf(self, other: Any, p: ArrayLike) -> np.ndarray:
+        """Return quantiles of this − `other`, shaped like `p`. See `betajax.difference_ppf`."""
+        return self._ask(difference_ppf, other, p)
 
 
 def new_key(random_state: Any) -> jax.Array:

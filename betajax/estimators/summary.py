@@ -9,7 +9,7 @@ import numpy as np
 
 from betajax.data.weights import are_frequencies
 from betajax.fitting.criteria import Criteria
-from betajax.inference.standard_errors import StandardErrors
+from betajax.inference.intervals import ConfidenceIntervals
 from betajax.mixture import Mixture
 from betajax.mixture.inputs import read_points
 from betajax.mixture.masses import list_masses
@@ -17,6 +17,7 @@ from betajax.mixture.profiles import profiles
 
 _MOST_COLUMNS = 30
 _MOST_CATEGORIES = 8
+_INTERVAL_WIDTH = 20
 
 
 class Summary(str):
@@ -33,7 +34,8 @@ def summarise(
     x: Any,
     options: dict[str, Any],
     criteria: Criteria | None,
-    errors: StandardErrors | None,
+    intervals: ConfidenceIntervals | None,
+    errors: dict[str, Any],
 ) -> Summary:
     """Lay out the status, the criteria, and each component, and how the columns were recorded."""
     lines, names = _heading(model, criteria), model._column_names()
@@ -41,7 +43,7 @@ def summarise(
     names = names or [f"x{j}" for j in range(d)]
     # Shapes beyond the columns' own belong to the component as a whole.
     names += ["(shared)"] * (values.shape[1] - d)
-    shape_errors = None if errors is None else jax.tree.leaves(errors.params)[0]
+    shape_errors = jax.tree.leaves(errors["params"])[0] if errors else None
     shown = range(min(len(names), _MOST_COLUMNS))
     if model.mixture_.cells.freedom is not None and model.informative_.any():
         with jax.enable_x64():
@@ -49,19 +51,25 @@ def summarise(
                 *dict.fromkeys(line.column for line in profiles(model.mixture_, _MOST_COLUMNS))
             ]  # type: ignore[assignment]
     width = max(len(names[j]) for j in shown)
-    header = f"  {'':{width}}  {'mean':>10}  {model._params_name}"
+    ends = getattr(intervals, "means", None)
+    interval = "" if ends is None else f"  {'95% interval':{_INTERVAL_WIDTH}}"
+    header = f"  {'':{width}}  {'mean':>10}{interval}  {model._params_name}"
     for k in range(model.n_components_):
-        weight = _number(model.weights_, None if errors is None else errors.weights, k)
+        weight = _number(model.weights_, errors.get("weights"), k)
+        if intervals is not None and errors["weights"][k] > 0:
+            weight += f", 95% interval {_interval(intervals.weights, k)}"
         lines += ["", f"Component {k}: weight {weight}", header]
         for j in shown:
-            mean = f"{model.means_[k, j]:.4g}" if j < d else ""
+            mean = f"{model.means_[k, j]:>10.4g}" if j < d else 10 * " "
+            if ends is not None:
+                mean += f"  {_interval(ends, (k, j)) if j < d else '':{_INTERVAL_WIDTH}}"
             shapes = (
                 _number(values, shape_errors, (k, j, *p)) for p in np.ndindex(values.shape[2:])
             )
             masses = (
                 f";  {p[k]:.1%} at {at:.4g}" for (i, at), p in model.point_masses_.items() if i == j
             )
-            lines.append(f"  {names[j]:{width}}  {mean:>10}  {',  '.join(shapes)}{''.join(masses)}")
+            lines.append(f"  {names[j]:{width}}  {mean}  {',  '.join(shapes)}{''.join(masses)}")
         if len(names) > len(shown):
             lines.append(f"  … and {len(names) - len(shown)} more")
     return Summary("\n".join(lines + _recording(model, names[:d], x, options)))
@@ -156,6 +164,11 @@ def _recording(model: Any, names: list[str], x: Any, options: dict[str, Any]) ->
     if len(lines) > _MOST_COLUMNS:
         lines[_MOST_COLUMNS:] = [f"  … and {len(lines) - _MOST_COLUMNS} more"]
     return ["", "Recorded values", *lines] if lines else []
+
+
+def _interval(ends: Any, index: Any) -> str:
+    low, high = (end[index] for end in ends)
+    return f"{low:.4g} to {high:.4g}" if low <= high else "not identified"
 
 
 def _number(values: np.ndarray, errors: Any, index: Any) -> str:

@@ -21,6 +21,7 @@ from betajax.families.copula import DEPENDENCES
 from betajax.fitting.inputs import chooses_columns
 from betajax.fitting.options import MAX_ITER, N_INIT, TOL, FitOptions
 from betajax.fitting.point_masses import unless_degenerate
+from betajax.inference.intervals import ConfidenceIntervals
 from betajax.inference.selection import check_criterion, fit_and_score
 from betajax.mixture import Mixture
 
@@ -220,6 +221,15 @@ class TableMixture(MixtureEstimator):
         X = np.asarray(X, float)
         X = np.where(numeric, X, np.nan) if X.shape[-1:] == numeric.shape else X
         return super()._ask_about(question, X, **options)
+
+    def confidence_intervals(
+        self, X: ArrayLike, level: float = 0.95, *, columns: Any = None, **options: Any
+    ) -> ConfidenceIntervals:
+        """Return intervals. Those of categories are in `params`, and their `means` are NaN."""
+        found = super().confidence_intervals(X, level, columns=columns, **options)
+        numeric = self._schema.numeric[self._positions(columns) or slice(None)]
+        low, high = (np.where(numeric, end, np.nan) for end in found.means or ())
+        return found._replace(means=(low, high))
 
     def sample(self, n_samples: int = 1) -> tuple[Any, np.ndarray]:  # type: ignore[override]
         """Return random rows, in the form of the training table, and their components."""

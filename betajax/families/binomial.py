@@ -68,6 +68,10 @@ class Binomial(Family):
         """Confirm it."""
         return True
 
+    def param_ranges(self, params: Array) -> PyTree:
+        """Return the limits of a probability."""
+        return 0, 1
+
     def to_coordinates(self, params: Array) -> Array:
         """Return the logits."""
         return -jnp.diff(_logs(params))[..., 0]
@@ -117,6 +121,10 @@ class Binomial(Family):
     def marginal_shapes(self, params: Array) -> Array:
         """Return Beta distributions that are points, for which the beta-binomial is binomial."""
         return _POINT_CONCENTRATION * jnp.stack([_clip(params), 1 - _clip(params)], axis=-1)
+
+    def concentrations(self, params: Array) -> Array:
+        """Return NaN, since the probabilities do not vary."""
+        return jnp.full_like(params, jnp.nan)
 
     def cross_covariances(self, params: Array) -> float:
         """Return 0, since the columns are independent."""

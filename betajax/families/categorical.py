@@ -158,6 +158,10 @@ class Categorical(Family):
         """Add categories of probability 0."""
         return namespace(params).pad(params, ((0, 0), (0, 0), (0, size - params.shape[-1])))
 
+    def param_ranges(self, params: Array) -> PyTree:
+        """Return the limits of a probability."""
+        return 0, 1
+
     def to_coordinates(self, params: Array) -> Array:
         """Return the logarithms."""
         return _logs(params)

@@ -120,7 +120,7 @@ def validate(
         init = options.searched[0]
     if init is not None:
         init, cells = _with_same_categories(cast(init, x.dtype), cells)
-    encoding = Encoding(cells, _find_flags(family.encoder, batch, cells, options))
+    encoding = Encoding(cells, find_flags(family.encoder, batch, cells, options))
     if options.scouting:
         encoding = Encoding(cells, family.encoder.search_flags(encoding) or encoding.flags)
     if is_traced(log_priors):
@@ -316,7 +316,8 @@ def _find_cells(encoder: Encoder, *arguments: AnyArray) -> Cells:
     return again._replace(grid=cells.grid)
 
 
-def _find_flags(encoder: Encoder, batch: Batch, cells: Cells, options: FitOptions) -> DataFlags:
+def find_flags(encoder: Encoder, batch: Batch, cells: Cells, options: FitOptions) -> DataFlags:
+    """Return what the checked rows of a fit hold, with their levels."""
     if options.clean:
         rounded = options.resolution is not None and certainly(np.any, options.resolution)
         found = encoder.find_flags(batch.x, cells) if rounded else DataFlags()

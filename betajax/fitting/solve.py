@@ -168,13 +168,18 @@ def reach_maximum(
 
     if inputs.init is None:
         return afresh(), unlabelled
-    warm = _warm_start(problem, inputs.init, inputs.blank_history)
-    warm = _finish(problem, warm, inputs.rule, callback)
+    warm = go_on_from_start(inputs, problem, callback)
     if inputs.constraints.fixed is not None or certainly(bool, inputs.searched):
         return warm, np.False_
     in_doubt = _in_doubt(problem, inputs.init, warm)
     kept: tuple[EMState, AnyArray] = warm, np.False_
     return only_if(in_doubt, lambda: _better_of(afresh(), warm, unlabelled), kept)
+
+
+def go_on_from_start(inputs: Inputs, problem: Problem, callback: Callback | None = None) -> EMState:
+    """Return the finished run that begins at the inputs' `init`."""
+    warm = _warm_start(problem, inputs.init, inputs.blank_history)
+    return _finish(problem, warm, inputs.rule, callback)
 
 
 def _search(key: Array, inputs: Inputs, problem: Problem, callback: Callback | None) -> EMState:

@@ -18,11 +18,11 @@ from betajax.mixture.coordinates import constrain, flat_coordinates
 from betajax.mixture.slots import first_components
 from betajax.runtime.arrays import where_leading
 from betajax.runtime.compiled import program
-from betajax.runtime.tracing import AnyArray, PyTree
+from betajax.runtime.tracing import AnyArray, PyTree, namespace
 
 MAX_PARAMETERS = 2_000
 """The information matrix costs one pass over the data for each parameter."""
-_FLAT = 0.01
+FLAT = 0.01
 """A direction with less information, or an error above 10 on the log scale, is not identified."""
 _SADDLE = 1.0
 """More negative information than this shows that the mixture is not at a maximum."""
@@ -33,6 +33,35 @@ class StandardErrors(NamedTuple):
 
     weights: Array
     params: PyTree
+
+
+class Effects(NamedTuple):
+    """What independent moves of the parameters, of one standard error each, do to some values."""
+
+    changes: PyTree  # The values' changes, with the moves on the first axis.
+    flat: AnyArray  # The moves along which the data says next to nothing.
+    at_maximum: AnyArray
+
+    def errors(self, unknown: AnyArray) -> PyTree:
+        """Return the values' standard errors, or `unknown` where there is none."""
+        xp = namespace(self)
+
+        def error(changes: AnyArray) -> AnyArray:
+            loose, firm = (
+                where_leading(part, changes**2, 0).sum(axis=0) for part in (self.flat, ~self.flat)
+            )
+            return xp.where(self.at_maximum & (loose <= firm), xp.sqrt(firm), unknown)
+
+        return jax.tree.map(error, self.changes)
+
+    def covariance(self) -> AnyArray:
+        """Return the covariance matrix of the flattened values, with NaN where one has no error."""
+        xp, leaves = namespace(self), jax.tree.leaves(self.changes)
+        changes = xp.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])
+        known = xp.isfinite(self._replace(changes=changes).errors(np.nan))
+        firm = where_leading(self.flat, 0, changes)
+        with jax.default_matmul_precision("highest"):
+            return xp.where(known[:, None] & known[None], firm.T @ firm, np.nan)
 
 
 def count_coordinates(mixture: Mixture) -> int:
@@ -77,31 +106,36 @@ def standard_errors(
     -------
     StandardErrors
     """
-    inputs = validate_model(mixture, x, ModelOptions.among(locals()), pad=True, spare_slots=True)
+    inputs = read_model(mixture, x, ModelOptions.among(locals()))
     if count_coordinates(mixture) > MAX_PARAMETERS:
         raise ValueError(
             f"The mixture has {count_coordinates(mixture):,} parameters, and standard errors are "
-            f"limited to {MAX_PARAMETERS:,}. Use fewer columns, or a bootstrap with vmap(fit)."
+            f"limited to {MAX_PARAMETERS:,}. confidence_intervals still covers its weights and "
+            "means, and bootstrap covers the rest."
         )
     # A check for NaN would take an undetermined error for a fault.
     unknown = np.array(np.inf if jax.config.jax_debug_nans else np.nan, inputs.unit.dtype)
-    k, constraints = mixture.n_components, inputs.constraints
-    if inputs.mixture.n_components == k:
-        return _standard_errors(inputs, unknown)
-    spare = np.arange(inputs.mixture.n_components) >= k
-    errors = _standard_errors(
-        inputs._replace(constraints=constraints._replace(fixed=spare)), unknown
-    )
-    return first_components(errors, k)
+    errors, k = _standard_errors(inputs, unknown), mixture.n_components
+    return errors if inputs.mixture.n_components == k else first_components(errors, k)
+
+
+def read_model(mixture: Mixture, x: Any, options: ModelOptions) -> ModelInputs:
+    """Check the arguments. Any spare components that share a program are held fixed."""
+    inputs = validate_model(mixture, x, options, pad=True, spare_slots=True)
+    spare = np.arange(inputs.mixture.n_components) >= mixture.n_components
+    if not spare.any():
+        return inputs
+    return inputs._replace(constraints=inputs.constraints._replace(fixed=spare))
 
 
 @program
 def _standard_errors(inputs: ModelInputs, unknown: Array) -> StandardErrors:
-    return errors_of(lambda moved: StandardErrors(moved.weights, moved.params), inputs, unknown)
+    effects = effects_on(lambda moved: StandardErrors(moved.weights, moved.params), inputs)
+    return effects.errors(unknown)
 
 
-def errors_of[T](function: Callable[[Mixture], T], inputs: ModelInputs, unknown: AnyArray) -> T:
-    """Return the standard errors of a `function` of the mixture, or `unknown` where it has none."""
+def effects_on(function: Callable[[Mixture], PyTree], inputs: ModelInputs) -> Effects:
+    """Return how sampling error moves a `function` of the mixture, to first order."""
     mixture, batch, flags, constraints, _ = inputs
     point, unravel = flat_coordinates(mixture)
     # Only missing values leave parameters unfitted, so other data is spared this pass.
@@ -119,15 +153,10 @@ def errors_of[T](function: Callable[[Mixture], T], inputs: ModelInputs, unknown:
         moves = jnp.vstack([jnp.where(mask[None], moves, 0), unfitted.astype(point.dtype)])
         flat, mask = jnp.append(flat, True), mask | unfitted
 
-    def parameters(point: Array) -> T:
-        return function(constrain(mixture, unravel(point)))
+    def change(move: Array) -> PyTree:
+        return jax.jvp(lambda at: function(constrain(mixture, unravel(at))), (point,), (move,))[1]
 
-    def error(effects: Array) -> Array:
-        loose, firm = (where_leading(part, effects**2, 0).sum(axis=0) for part in (flat, ~flat))
-        return jnp.where(at_maximum & (loose <= firm), jnp.sqrt(firm), unknown)
-
-    moves = jnp.where(mask[None], moves, 0)
-    return jax.tree.map(error, jax.vmap(lambda m: jax.jvp(parameters, (point,), (m,))[1])(moves))
+    return Effects(jax.vmap(change)(jnp.where(mask[None], moves, 0)), flat, at_maximum)
 
 
 def _one_sigma_moves(information: Array) -> tuple[Array, Array, Array]:
@@ -136,12 +165,12 @@ def _one_sigma_moves(information: Array) -> tuple[Array, Array, Array]:
     Also tell whether the information is that of a maximum.
     """
     # With a unit diagonal, rounding error is the same in all directions, however well determined.
-    scales = jax.lax.rsqrt(jnp.maximum(jnp.abs(jnp.diag(information)), _FLAT))
+    scales = jax.lax.rsqrt(jnp.maximum(jnp.abs(jnp.diag(information)), FLAT))
     curvatures, axes = jnp.linalg.eigh(scales[:, None] * information * scales[None])
     moves = axes.T * scales[None]
     lengths = (moves**2).sum(axis=1)
     noise = 100 * float(np.finfo(information.dtype).eps)
-    least = jnp.maximum(_FLAT * lengths, noise)
+    least = jnp.maximum(FLAT * lengths, noise)
     at_maximum = (curvatures > -jnp.maximum(_SADDLE * lengths, 10 * noise)).all()
     return (
         moves * jax.lax.rsqrt(jnp.maximum(curvatures, least))[:, None],

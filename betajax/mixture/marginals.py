@@ -1,4 +1,4 @@
-"""Questions to a mixture: its moments, and each column's tails, quantiles and thresholds."""
+"""Questions to a mixture: its moments, and each column's tails and quantiles."""
 
 from typing import Any
 
@@ -9,12 +9,10 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from betajax.data.arguments import as_floats, as_index
-from betajax.families.core.beta_margins import beta_crossing_logits
 from betajax.families.core.count_margins import count_quantile, count_tail
 from betajax.mixture import Mixture, assemble, cast, check_mixture
 from betajax.mixture.masses import (
     Margin,
-    component_margins,
     covariances_with_masses,
     means_with_masses,
 )
@@ -142,34 +140,6 @@ def ppf(
     return _ask(mixture, x, component, total_count, "ppf")
 
 
-def thresholds(mixture: Mixture, *, column: int | None = None) -> Array:
-    """Return the cut points between components that are neighbours by their means.
-
-    A threshold is the point between two means where the weighted densities are equal. There is at
-    most one, although the two may cross again further out. For count families it is a cut in the
-    probability behind the counts.
-
-    Parameters
-    ----------
-    mixture : Mixture
-        Its components may be in any order. Those of weight zero are placed last.
-    column : int, optional
-        The column whose marginal distribution is cut. Needed if there are several.
-
-    Returns
-    -------
-    Array, shape (K − 1,)
-        From the lowest pair to the highest, in the user's units. NaN where there is no crossing:
-        one of the two is the likelier all the way between the means, or the means are equal.
-    """
-    check_mixture(mixture)
-    if column is None and mixture.n_columns > 1:
-        raise ValueError(
-            f"Thresholds cut one column, but the mixture has {mixture.n_columns}. Pass column=."
-        )
-    return _thresholds(mixture, as_index("column", column or 0, mixture.n_columns))
-
-
 def _options(mixture: Mixture, component: Any, total_count: Any) -> tuple[Any, AnyArray | None]:
     check_mixture(mixture)
     totals = mixture.family.encoder.as_trials(total_count)
@@ -183,15 +153,21 @@ def _moment_options(mixture: Mixture, component: Any, total_count: Any) -> tuple
     return component, total
 
 
-def _ask(mixture: Mixture, x: Any, component: Any, total_count: Any, question: str) -> Array:
-    """Check the arguments of `cdf`, `sf` or `ppf`, and answer in the dtype that JAX gives `x`."""
-    component, totals = _options(mixture, component, total_count)
-    x, d = as_floats(x, lossless_dtype(x)), mixture.n_columns
+def as_points(mixture: Mixture, x: Any, dtype: Any = None) -> AnyArray:
+    """Return values that broadcast against the mixture's columns, or raise `ValueError`."""
+    x, d = as_floats(x, dtype), mixture.n_columns
     if x.shape[-1:] not in [(), (1,), (d,)] and (d, x.ndim) != (1, 1):
         raise ValueError(
             f"x has shape {x.shape}, but the mixture has {d} column(s). Give shape (N, {d}), or "
             "(N, 1) to use the same values in every column."
         )
+    return x
+
+
+def _ask(mixture: Mixture, x: Any, component: Any, total_count: Any, question: str) -> Array:
+    """Check the arguments of `cdf`, `sf` or `ppf`, and answer in the dtype that JAX gives `x`."""
+    component, totals = _options(mixture, component, total_count)
+    x = as_points(mixture, x, lossless_dtype(x))
     if totals is not None and totals.ndim == 1 and x.ndim == 2:
         totals = totals[:, None]
     if question == "ppf" and certainly(lambda p: (p < 0) | (p > 1), x):
@@ -203,7 +179,7 @@ def _ask(mixture: Mixture, x: Any, component: Any, total_count: Any, question: s
     return _answer(rounded, points, bounds, component, totals, question=question)
 
 
-def _in_one_dtype(mixture: Mixture) -> Mixture:
+def in_one_dtype(mixture: Mixture) -> Mixture:
     """Widen the parts of a traced mixture that has, say, float64 weights and float32 shapes."""
     dtype = common_dtype(*jax.tree.leaves(mixture))
     return jax.tree.map(lambda leaf: leaf.astype(dtype), mixture)
@@ -211,7 +187,7 @@ def _in_one_dtype(mixture: Mixture) -> Mixture:
 
 def _narrow(mixture: Mixture, component: Array | None) -> Mixture:
     """Return the mixture with normalised weights, or only one of its components."""
-    mixture = _in_one_dtype(mixture)
+    mixture = in_one_dtype(mixture)
     weights, parts = mixture.weights, (mixture.params, mixture.masses)
     if component is not None:
         weights = jnp.ones(1, weights.dtype)
@@ -253,7 +229,7 @@ def _covariance(
     return (weights[:, None, None] * each).sum(axis=0)
 
 
-def _from_logit(logit: Array, bounds: Array) -> Array:
+def from_logit(logit: Array, bounds: Array) -> Array:
     """Measure from the nearer bound, so that the bounds themselves come out exactly."""
     low, high = bounds
     distance = (high - low) * jax.nn.sigmoid(jnp.where(logit < 0, logit, -logit))
@@ -277,7 +253,7 @@ def _answer(
         if question != "ppf":
             return margin.tail(locate(x, bounds), question == "sf")
         logit, pile = margin.quantile(locate(x))
-        smooth, (low, high) = _from_logit(logit, bounds.head), bounds.head
+        smooth, (low, high) = from_logit(logit, bounds.head), bounds.head
         if pile is None:
             return smooth
         on_pile = jnp.where(pile == 1, high, low + (high - low) * jnp.nan_to_num(pile))
@@ -318,14 +294,6 @@ def _answer_shape(points: tuple[int, ...], totals: tuple[int, ...], d: int) -> t
             f"total_count does not match x, of shape {points}. Give one number, one per row, or "
             "one per row and column."
         ) from None
-
-
-@program
-def _thresholds(mixture: Mixture, column: Array) -> Array:
-    mixture = _in_one_dtype(mixture)
-    shares, shapes = (jnp.take(part, column, axis=1) for part in component_margins(mixture)[:2])
-    logits, exists = beta_crossing_logits(mixture.weights[:, None] * shares, shapes)
-    return jnp.where(exists, _from_logit(logits, mixture.cells.bounds[column]), jnp.nan)
 
 
 @program

@@ -13,6 +13,7 @@ from betajax.data.arguments import as_column, check_count
 from betajax.families import Beta, BetaBinomial
 from betajax.mixture import Mixture, marginals
 from betajax.mixture.masses import component_margins, list_masses, unpiled_shares
+from betajax.mixture.thresholds import thresholds as cut_points
 from betajax.plot.inputs import (
     MARGIN,
     Model,
@@ -102,7 +103,7 @@ def histogram(
         ax.plot([value] * 2, [0, height], "k-o", markevery=[1], lw=1, clip_on=False, label=label)
         text = f"{100 * margin.weights @ masses:.2g}%"
         ax.annotate(text, (value, height), (0, 6), textcoords="offset points", ha="center")
-    cuts = np.asarray(marginals.thresholds(mixture, column=column))
+    cuts = np.asarray(cut_points(mixture, column=column))
     for i, cut in enumerate(cuts[np.isfinite(cuts)]):
         ax.axvline(cut, color="0.3", linestyle=":", label=None if i else "threshold")
     ax.set(xlim=(low + span * start, min(low + span * stop, high)), ylim=(0, top))

@@ -1,4 +1,4 @@
-"""A rule for `vmap` that runs the members of a batch apart, and on all the cores where it can."""
+"""Batches whose members run apart, and on all the cores where they can."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,8 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from betajax.runtime.arrays import take
 from betajax.runtime.compiled import Program, needs_jit
 from betajax.runtime.tracing import PyTree, is_on_host_cpu
+
+_RUN = 10
 
 
 def by_member[T](program: Program[T], adapt: Callable[..., tuple[Any, ...]]) -> Callable[..., T]:
@@ -39,6 +41,19 @@ def by_member[T](program: Program[T], adapt: Callable[..., tuple[Any, ...]]) -> 
         return result, jax.tree.map(lambda _: True, result)
 
     return wrapped
+
+
+def replicate[T](program: Program[T], key: jax.Array, n: int, *shared: PyTree) -> T:
+    """Return ``program(key, indices, *shared)`` for the first `n` indices.
+
+    Outside a trace, threads share out short runs of the indices, so one program serves any `n`.
+    """
+    if needs_jit():
+        return program(key, np.arange(n, dtype=np.int32), *shared)
+    runs = np.arange(n + -n % _RUN, dtype=np.int32).reshape(-1, _RUN)
+    shared = jax.device_put(shared)
+    results = program.in_threads([(key, indices, *shared) for indices in runs])
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:n], *results)
 
 
 def _join(own: PyTree, shared: PyTree) -> PyTree:

@@ -248,6 +248,10 @@ class CopulaBeta(Family):
             gaussian.as_correlation(correlation),
         )
 
+    def param_ranges(self, params: CopulaParams) -> PyTree:
+        """Return the limits of shapes and of correlations."""
+        return CopulaParams((0, None), (-1, 1))
+
     def to_coordinates(self, params: CopulaParams) -> CopulaParams:
         """Return the logarithms of the shapes, and d(d − 1)/2 numbers for each correlation."""
         free = jax.vmap(_unconstrain)(params)

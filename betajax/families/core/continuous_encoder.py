@@ -15,6 +15,7 @@ from betajax.cells import Cells, Encoding
 from betajax.cells.detection import measure_cells
 from betajax.cells.fractions import coarsened, find_fractions
 from betajax.cells.geometry import anomaly_penalty, at_edges, scaling_error
+from betajax.cells.rounding import round_like
 from betajax.data.batch import DataFlags
 from betajax.data.validation import Rule
 from betajax.families.core.layouts import Layout
@@ -87,6 +88,10 @@ class ContinuousEncoder(Encoder):
         ties = may_hold(cells.step > 0)
         in_doubt = ties and not certainly(np.any, cells.step)
         return DataFlags(possibly(_has_edges, x, cells), missing, ties, ties_in_cells=in_doubt)
+
+    def record(self, draws: Array, x: Array, cells: Cells, flags: DataFlags | None) -> Array:
+        """Round each value on its own."""
+        return round_like(draws, x, cells, flags)
 
     def special_values(self, x: np.ndarray, cells: Cells) -> dict[str, np.ndarray]:
         """Return the values in each edge cell, and the missing ones."""

@@ -157,6 +157,24 @@ def multinomial(key: Array, totals: Array, probabilities: Array) -> Array:
     return jnp.moveaxis(jnp.concatenate([counts, last[None]]), 0, -1)
 
 
+def share_out(key: Array, total: Array, weights: Array) -> Array:
+    """Make one multinomial draw over many `weights`, (N,), by halving them log₂ N times."""
+    depth = (len(weights) - 1).bit_length()
+    padded, widths = jnp.pad(weights, (0, 2**depth - len(weights))), 2 ** np.arange(depth)[::-1]
+
+    def left_shares(width: int) -> Array:
+        left, right = padded.reshape(-1, 2, width).sum(axis=2).T
+        return (left / jnp.where(left > 0, left + right, 1)).repeat(2 * width)
+
+    def halve(counts: Array, level: tuple[Array, ...]) -> tuple[Array, None]:
+        # Each stretch of the weights keeps its count in its first place.
+        left = _binomial(level[0], counts, level[1])
+        return left + jnp.roll(counts - left, level[2]), None
+
+    levels = jax.random.split(key, depth), jnp.stack([*map(left_shares, widths)]), widths
+    return jax.lax.scan(halve, jnp.zeros_like(padded).at[0].set(total), levels)[0][: len(weights)]
+
+
 def draw_counts(key: Array, probabilities: Array, total_count: Array | None) -> Array:
     """Draw counts with these `probabilities`, (B, P) or (B, d, P), and the user's totals."""
     if total_count is None:

@@ -42,6 +42,10 @@ class GroupedFamily(Family):
         means = self.means(params)
         return -means[:, :, None] * means[:, None] / (params.sum(axis=-1) + 1)[:, None, None]
 
+    def param_ranges(self, params: Array) -> PyTree:
+        """Keep the shapes positive."""
+        return 0, None
+
     def to_coordinates(self, params: Array) -> Array:
         """Return the logarithms of the shapes."""
         return jnp.log(params)

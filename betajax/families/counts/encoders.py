@@ -84,6 +84,10 @@ class CountEncoder(Encoder):
         """Accept whole numbers of trials."""
         return as_total_count(total_count)
 
+    def trials(self, x: Array) -> Array:
+        """Return the total of each group."""
+        return x.sum(axis=-1)
+
     def features(self, x: AnyArray, encoding: Encoding) -> tuple[Table, Array]:
         """Return the table. The multinomial coefficients stay in `log_densities`."""
         if isinstance(x, SparseRows):

@@ -13,6 +13,7 @@ from betajax.cells import Cells, Encoding
 from betajax.cells.detection import measure_cells
 from betajax.cells.geometry import at_edges, edge_widths, half_widths, mean_log_shift, scaling_error
 from betajax.cells.levels import beta_variances
+from betajax.cells.rounding import round_to_whole
 from betajax.data.batch import DataFlags
 from betajax.data.validation import Rule
 from betajax.families.core.continuous_encoder import Logs
@@ -102,6 +103,15 @@ class DirichletEncoder(JointEncoder):
         return dataclasses.replace(
             flags, edges=edges, coarse=coarse, closed=closed, few_levels=few, wide=fine
         )
+
+    def record(self, draws: Array, x: Array, cells: Cells, flags: DataFlags | None) -> Array:
+        """Keep the sums, if the rounding of the data did."""
+        apart = super().record(draws, x, cells, flags)
+        if cells.grid is None:
+            return apart
+        whole = round_to_whole(draws, cells.grid[0])
+        allowed = (whole > 0).all(axis=1, keepdims=True) | (flags is None or flags.edges)
+        return jnp.where((cells.grid[1] > 0) & allowed, whole, apart)
 
     def search_flags(self, encoding: Encoding) -> DataFlags | None:
         """Search on a rough lattice, or with the second-order formula if there are many steps."""

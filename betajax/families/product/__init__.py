@@ -179,6 +179,10 @@ class Product(Family):
         """Ask each part."""
         return self._each(lambda p, own: p.family.share(own, p.cells(cells)), params)
 
+    def param_ranges(self, params: ByPart) -> ByPart:
+        """Ask each part."""
+        return self._each(lambda p, own: p.family.param_ranges(own), params)
+
     def to_coordinates(self, params: ByPart) -> ByPart:
         """Return each part's coordinates."""
         return self._each(lambda p, own: p.family.to_coordinates(own), params)
@@ -330,6 +334,17 @@ class Product(Family):
 
         return self._join(find, params)
 
+    def concentrations(self, params: ByPart) -> Array:
+        """Return those of the parts, or NaN where a part has none."""
+
+        def find(part: Part, own: PyTree) -> Array:
+            try:
+                return part.family.concentrations(own).repeat(part.stride, axis=1)
+            except NotImplementedError:
+                return jnp.full_like(part.family.means(own), jnp.nan)
+
+        return join(self.parts, [*self._each(find, params).values()])
+
     def category_probabilities(self, params: ByPart) -> dict[int, AnyArray]:
         """Gather those of the parts."""
         return {
@@ -358,10 +373,13 @@ class Product(Family):
     def sample_from(
         self, key: Array, params: ByPart, labels: Array, total_count: Array | None
     ) -> Array:
-        """Draw each part's columns with a key of its own."""
+        """Draw each part's columns with a key of its own. The totals may be a dict by part."""
         dtype, keys = jax.tree.leaves(params)[0].dtype, jax.random.split(key, len(self.parts))
+        totals: Any = total_count
+        if not isinstance(totals, dict):
+            totals = {p.name: total_count if p.has_trials else None for p in self.parts}
         draws = (
-            p.family.sample_from(own, params[p.name], labels, total_count if p.has_trials else None)
+            p.family.sample_from(own, params[p.name], labels, totals[p.name])
             for p, own in zip(self.parts, keys, strict=True)
         )
         return join_rows(self.parts, [rows.astype(dtype) for rows in draws])

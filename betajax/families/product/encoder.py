@@ -153,6 +153,18 @@ class ProductEncoder(Encoder):
             [p.encoder.embed(features[p.name], weights, p.encoding(encoding)) for p in self.parts]
         )
 
+    def trials(self, x: Array) -> PyTree:
+        """Return those of each part."""
+        return {part.name: part.encoder.trials(part.rows(x)) for part in self.parts}
+
+    def record(self, draws: Array, x: Array, cells: Cells, flags: DataFlags | None) -> Array:
+        """Ask each part."""
+        pieces = [
+            p.encoder.record(p.rows(draws), p.rows(x), p.cells(cells), flags and p.flags(flags))
+            for p in self.parts
+        ]
+        return join_rows(self.parts, pieces)
+
     def special_values(self, x: np.ndarray, cells: Cells) -> dict[str, np.ndarray]:
         """Gather the parts' masks."""
         masks: dict[str, np.ndarray] = {}

@@ -145,6 +145,16 @@ class Encoder(Static, abc.ABC):
         """Return each row's place in [0, 1], or −1, −2 or −3 for kinds of row to keep apart."""
         raise NotImplementedError
 
+    # Drawn rows
+
+    def trials(self, x: Array) -> PyTree:
+        """Return the `total_count` with which to draw rows like `x`, or None."""
+        return None
+
+    def record(self, draws: Array, x: Array, cells: Cells, flags: DataFlags | None) -> Array:
+        """Record `draws` as the rows `x` were, and keep within any `flags`."""
+        return draws
+
     # Reports and plots
 
     def special_values(self, x: np.ndarray, cells: Cells) -> dict[str, np.ndarray]:

@@ -39,6 +39,10 @@ class Moments:
             "and so do moments, unless the family defines means() and covariances()."
         )
 
+    def concentrations(self, params: PyTree) -> Array:
+        """Return a + b of each column's Beta marginal, (K, d), or NaN where it has none."""
+        return self.marginal_shapes(params).sum(axis=-1)
+
     def category_probabilities(self, params: PyTree) -> dict[int, AnyArray]:
         """Return the probabilities of the codes, (K, L), for each column that holds categories."""
         return {}

@@ -42,6 +42,10 @@ class Parametrisation(abc.ABC):
         """Give all components the first one's value of what `cells` tie, short of whole columns."""
         return params
 
+    def param_ranges(self, params: PyTree) -> PyTree:
+        """Return a pair of limits in place of each array of `params`, with None for no limit."""
+        return jax.tree.map(lambda _: (None, None), params)
+
     @abc.abstractmethod
     def to_coordinates(self, params: PyTree) -> PyTree:
         """Map the parameters to numbers that may take any real value."""

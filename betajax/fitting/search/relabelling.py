@@ -17,6 +17,14 @@ def label_strengths(log_priors: Array) -> Array:
     return probabilities - probabilities.min(axis=0, keepdims=True)
 
 
+def best_matching(agreement: Array) -> Array:
+    """Return a column of `agreement`, (K, K), for each row, so that their sum is greatest."""
+    from optax.assignment import hungarian_algorithm  # Slow to import, and rarely needed.
+
+    rows, columns = hungarian_algorithm(-jnp.nan_to_num(agreement))
+    return columns[jnp.argsort(rows)]
+
+
 def match_labels(summary: Problem, weights: Array, params: PyTree) -> tuple[Array, PyTree]:
     """Permute the components if that raises the likelihood of the labels.
 
@@ -25,11 +33,8 @@ def match_labels(summary: Problem, weights: Array, params: PyTree) -> tuple[Arra
     block = summary.block
     if block.log_priors is None:
         return weights, params
-    from optax.assignment import hungarian_algorithm  # Slow to import, and rarely needed.
-
     unlabelled = _unlabelled(summary.scorer(summary.mixture(weights, params)), block)
-    classes, components = hungarian_algorithm(-_agreement(block, unlabelled))
-    order = components[jnp.argsort(classes)]
+    order = best_matching(_agreement(block, unlabelled))
     before, after = (
         dot(jax.nn.logsumexp(logs + block.log_priors, axis=0), block.weights)
         for logs in (unlabelled, unlabelled[order])

@@ -19,7 +19,7 @@ from betajax.families.regression.scoring import gram
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.result import FitResult, Status
 from betajax.inference.regression.result import Regression, RegressionCoefficients
-from betajax.inference.standard_errors import errors_of
+from betajax.inference.standard_errors import effects_on
 from betajax.mixture import Mixture
 from betajax.runtime.arrays import dot, first_that_holds, normalise, take
 from betajax.runtime.compiled import program
@@ -152,4 +152,4 @@ def standard_errors(solution: Solution) -> RegressionCoefficients:
     spare = inputs.constraints._replace(fixed=~inputs.constraints.active)
     flags = dataclasses.replace(inputs.encoding.flags, edges_in_cells=False, ties_in_cells=False)
     model = ModelInputs(result.mixture, inputs.batch, flags, spare, inputs.unit)
-    return errors_of(_reader(solution)[1], model, jnp.nan)
+    return effects_on(_reader(solution)[1], model).errors(jnp.nan)

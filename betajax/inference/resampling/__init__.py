@@ -1,0 +1,1 @@
+"""Refits to replicates of the data: the bootstrap, and the test of one more component."""
