@@ -100,6 +100,16 @@ def test_frequencies_are_resampled_as_rows_and_keep_their_cells():
     assert "95% interval" in model.summary(values[:, None])
 
 
+@pytest.mark.slow
+def test_a_point_mass_has_the_interval_of_a_proportion():
+    x = np.r_[np.zeros(200), np.random.default_rng(0).beta(9, 5, 800)]
+    mixture = bj.fit(KEY, x, 1).mixture
+    found = bj.confidence_intervals(mixture, x)
+    wilson = stats.binomtest(200, 1000).proportion_ci(method="wilson")
+    assert_allclose(np.max(found.masses, axis=-1).ravel(), wilson, atol=0.001)
+    assert_allclose(np.ravel(found.means), stats.norm.interval(0.95, x.mean(), stats.sem(x)), 0.005)
+
+
 def test_sharing_out_is_multinomial():
     weights = np.array([3, 0, 1, 40, 0.5, 7, 0])
     counts = jax.vmap(lambda key: share_out(key, 90.0, weights))(jax.random.split(KEY, 4000))

@@ -142,7 +142,6 @@ def intervals_and_errors(
 
 def _estimates(mixture: Mixture, columns: Array) -> dict[str, PyTree]:
     """Return by name what has an interval, as far as the family defines it."""
-    mixture = public_form(mixture)
     found = {"weights": normalise(mixture.weights), "params": mixture.params}
     if mixture.masses is not None:
         found["masses"] = mixture.masses
@@ -157,7 +156,7 @@ def _estimates(mixture: Mixture, columns: Array) -> dict[str, PyTree]:
 @program
 def _linearise(inputs: ModelInputs, columns: Array) -> tuple[dict[str, PyTree], Effects]:
     effects = effects_on(lambda moved: _estimates(moved, columns), inputs)
-    return _estimates(inputs.mixture, columns), effects
+    return _estimates(public_form(inputs.mixture), columns), effects
 
 
 @program
@@ -166,7 +165,7 @@ def _wide(inputs: ModelInputs, columns: Array) -> list[dict[str, Array]]:
         found = _estimates(mixture, columns)
         return jnp.column_stack([found["weights"], found["means"]])
 
-    both = table(inputs.mixture), errors_by_component(table, inputs)
+    both = table(public_form(inputs.mixture)), errors_by_component(table, inputs)
     return [{"weights": each[:, 0], "means": each[:, 1:]} for each in both]
 
 

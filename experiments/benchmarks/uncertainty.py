@@ -34,6 +34,8 @@ def _covered(seed: int, recording: str) -> list[float]:
     # With one column, only a sweep weighs point masses beside several components.
     fitted = (bj.select(key, x, [2]).best if piled else bj.fit(key, x, 2)).mixture
     found = bj.confidence_intervals(fitted, x)
+    if found.masses:
+        found = found._replace(masses=tuple(np.max(found.masses, axis=-1)))  # Others are 0.
     truths = weights, (means + mass * (1 - means))[:, None], sizes[:, None], bj.thresholds(truth)
     pairs = zip((getattr(found, name) for name in QUANTITIES), (*truths, mass), strict=True)
     return [
