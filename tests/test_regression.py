@@ -258,3 +258,23 @@ def test_latent_class_regression():
     np.testing.assert_allclose(np.sort(result.params[..., 1].mean(axis=1)), [0.2, 0.8], atol=0.04)
     by_row = jax.vmap(bj.log_prob)(result.mixtures(None, mixing=design), 1.0 * answers[:, None])
     assert by_row.sum() == pytest.approx(result.log_likelihood)
+
+
+@slow
+def test_a_frame_as_it_comes(model):
+    bands = pd.cut((FRAME.group == "b") * 1.0, 2)
+    frame = FRAME.assign(group=bands, y=Y, day=pd.date_range("2020-01-01", periods=N))
+    fitted = bj.BetaRegression(mean="dose + group").fit(frame, Y)
+    np.testing.assert_allclose(fitted.predict(frame.drop(columns="y")), model.predict(FRAME))
+    with pytest.raises(ValueError, match=r"term 'log\(dose\)' is nan"):
+        bj.BetaRegression(mean="log(dose)").fit(frame.assign(dose=-1.0), Y)
+
+
+@slow
+def test_a_covariate_may_separate_groups_of_components():
+    rng = np.random.default_rng(0)
+    z, other = rng.normal(size=(2, 400))
+    means = np.array([0.1, 0.35, 0.65, 0.9])[2 * (z > 0) + rng.integers(2, size=400)]
+    y = rng.beta(150 * means, 150 * (1 - means))
+    for covariate, status in (z, bj.Status.SEPARATED), (z + other, bj.Status.CONVERGED):
+        assert bj.regress(KEY, y, None, 4, mixing=np.c_[np.ones(400), covariate]).status == status

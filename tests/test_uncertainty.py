@@ -12,6 +12,7 @@ from betajax.families.core.draws import share_out
 from betajax.fitting.options import FitOptions
 from betajax.inference import intervals
 from betajax.inference.resampling.replicates import draw_like, inputs_for_draws
+from experiments.benchmarks.uncertainty import covered
 from tests.helpers import KEY, ROUNDED, SIMPLEX, THREE, draw
 
 X = draw(THREE, 1000)
@@ -110,6 +111,41 @@ def test_a_point_mass_has_the_interval_of_a_proportion():
     assert_allclose(np.ravel(found.means), stats.norm.interval(0.95, x.mean(), stats.sem(x)), 0.005)
 
 
+@pytest.mark.slow
+def test_equal_relative_weights_are_resampled_as_no_weights():
+    x = np.random.default_rng(0).beta(5, 8, 3000).round(1)
+    mixture = bj.fit(KEY, x, 1).mixture
+    plain, weighted = (
+        bj.bootstrap(KEY, mixture, x, 20, sample_weight=weights).mixtures.params
+        for weights in (None, np.full(3000, 1 / 3000))
+    )
+    assert_allclose(weighted, plain)
+
+
+@pytest.mark.slow
+def test_a_mean_without_values_has_no_interval():
+    rng = np.random.default_rng(0)
+    x = np.r_[rng.beta(5, 60, (500, 2)), rng.beta(60, 5, (500, 2))]
+    x[:500, 1] = np.nan
+    low, _ = bj.confidence_intervals(bj.fit(KEY, x, 2).mixture, x).means
+    assert_array_equal(np.isnan(low), [[False, True], [False, False]])
+
+
+@pytest.mark.slow
+def test_intervals_cover_the_truth():
+    shares = np.mean([covered(seed, "exact") for seed in range(300)], axis=0)[:4]
+    assert_allclose(shares, 0.95, atol=0.03)
+
+
+@pytest.mark.slow
+def test_counts_get_the_states_of_their_shares():
+    rng = np.random.default_rng(0)
+    trials = rng.integers(20, 40, 200)
+    successes = rng.binomial(trials, np.repeat([0.1, 0.8], 100))
+    model = bj.BinomialMixture(2).fit(successes, trials=trials)
+    assert_array_equal(model.states([3, 25, 0], trials=[29, 30, 0]), [[0], [1], [-1]])
+
+
 def test_sharing_out_is_multinomial():
     weights = np.array([3, 0, 1, 40, 0.5, 7, 0])
     counts = jax.vmap(lambda key: share_out(key, 90.0, weights))(jax.random.split(KEY, 4000))
@@ -193,4 +229,5 @@ def test_a_table_gets_intervals_by_name():
     count = (frame.kind == "a").sum()
     ends = [end["categorical"][0, 0, 0] for end in found.params]
     assert_allclose(ends, stats.binomtest(count, 300).proportion_ci(method="wilson"), atol=0.003)
+    assert "95% interval" in model.summary(frame)
     assert_array_equal(model.states(frame), np.tile([0, -1], (300, 1)))

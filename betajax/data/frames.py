@@ -3,7 +3,7 @@
 import datetime
 import numbers
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -80,6 +80,13 @@ def is_frame(table: Any) -> bool:
     return nw.dependencies.is_into_dataframe(table)
 
 
+def only_columns(table: Any, wanted: Callable[[str], Any]) -> Any:
+    """Keep a frame's columns whose names are `wanted`, if it has any. An array stays as it is."""
+    names = nw.from_native(table, eager_only=True).columns if is_frame(table) else []
+    kept = [name for name in names if not isinstance(name, str) or wanted(name)]
+    return nw.from_native(table)[kept].to_native() if 0 < len(kept) < len(names) else table
+
+
 def read_covariates(table: Any) -> tuple[dict[str, np.ndarray], dict[str, tuple[Any, ...]]]:
     """Return each column by name, as floats or objects, and the levels of those with objects.
 
@@ -93,7 +100,7 @@ def read_covariates(table: Any) -> tuple[dict[str, np.ndarray], dict[str, tuple[
             continue
         seen = _distinct(column)
         if column.declared:
-            order = nw.from_native(table)[column.name].cat.get_categories().to_list()  # type: ignore[index]
+            order = _as_levels(nw.from_native(table)[column.name].cat.get_categories())  # type: ignore[index]
             levels[name] = tuple(sorted(seen, key=order.index))
         elif any(isinstance(value, str) for value in seen):
             levels[name] = tuple(seen)
@@ -118,9 +125,17 @@ def _columns(table: Any) -> Iterator[_Column]:
         elif series.dtype.is_temporal():
             raise _refusal(series.name, "dates or times")
         else:
-            values = _objects(series.to_list())
+            declared = series.dtype in (nw.Categorical, nw.Enum)
+            values = _objects(_as_levels(series) if declared else series.to_list())
             values[series.is_null().to_numpy()] = None
-            yield _Column(series.name, values, series.dtype in (nw.Categorical, nw.Enum))
+            yield _Column(series.name, values, declared)
+
+
+def _as_levels(series: Any) -> list[Any]:
+    """Return declared categories as a list, in which others, such as intervals, become text."""
+    return [
+        v if isinstance(v, str | numbers.Number | np.bool_) else str(v) for v in series.to_list()
+    ]
 
 
 def _objects(values: Sequence[Any]) -> np.ndarray:
@@ -194,8 +209,8 @@ def _two_values(name: Name, values: np.ndarray) -> tuple[Any, ...] | None:
 
 def _refusal(name: Name, what: str) -> ValueError:
     return ValueError(
-        f"Column {name!r} holds {what}, which cannot be clustered as they are. Drop the column, "
-        "turn it into numbers or categories, or name its kind in kinds=."
+        f"Column {name!r} holds {what}, which cannot be modelled as they are. Drop the column, "
+        "turn it into numbers or categories, or name its kind in TableMixture's kinds=."
     )
 
 

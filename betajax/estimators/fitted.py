@@ -227,11 +227,13 @@ class FittedMixture(DensityMixin, BaseEstimator):
             return self._summarise(x, options, criteria(self.mixture_, x, **options))
 
     def _summarise(self, x: Any, options: dict[str, Any], scores: Criteria | None) -> Summary:
-        small = x is not None and count_coordinates(self.mixture_) <= _SUMMARY_PARAMETERS
-        if not small:
-            return summarise(self, x, options, scores, None, {})
-        found = intervals_and_errors(self.mixture_, x, 0.95, None, ModelOptions(**options))
-        return summarise(self, x, options, scores, *to_numpy(found))
+        return summarise(self, x, options, scores, *self._uncertainty(x, options))
+
+    def _uncertainty(self, x: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Return the intervals and the standard errors that a summary shows, if any."""
+        if x is None or count_coordinates(self.mixture_) > _SUMMARY_PARAMETERS:
+            return None, {}
+        return to_numpy(intervals_and_errors(self.mixture_, x, 0.95, None, ModelOptions(**options)))
 
     def separation(self) -> dict[Any, float]:
         """Rank the columns by how well they tell components apart. See `betajax.separation`."""

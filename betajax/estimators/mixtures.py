@@ -4,7 +4,7 @@ import functools
 from typing import ClassVar
 
 from betajax.estimators.base import MixtureEstimator
-from betajax.estimators.pairs import PairsEstimator
+from betajax.estimators.pairs import CountEstimator, PairsEstimator
 from betajax.families import (
     Beta,
     BetaBinomial,
@@ -62,7 +62,7 @@ class DirichletMixture(MixtureEstimator):
     _input_tags: ClassVar = {"allow_nan": True}
 
 
-class DirichletMultinomialMixture(MixtureEstimator):
+class DirichletMultinomialMixture(CountEstimator):
     """A mixture of Dirichlet-multinomial distributions, for a dense or sparse table of counts.
 
     Attributes

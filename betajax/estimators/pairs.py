@@ -1,14 +1,29 @@
-"""What the estimators for successes and failures share."""
+"""What the estimators for counts share."""
 
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from betajax.data.tables import with_failures
+from betajax.data.tables import is_sparse, with_failures
+from betajax.data.validation import as_rows, check_rows
 from betajax.estimators.base import MixtureEstimator
+from betajax.mixture.thresholds import states
 
 
-class PairsEstimator(MixtureEstimator):
+class CountEstimator(MixtureEstimator):
+    """Turns counts into proportions where a question is about those."""
+
+    def states(self, X: ArrayLike, **layout: Any) -> np.ndarray:
+        """Return the state of each count's share of its trials, (N, d). See `betajax.states`."""
+        with self._reading(X, layout) as x:
+            encoder, rows = self.family.encoder, x.toarray() if is_sparse(x) else x
+            checked = check_rows(encoder, as_rows(encoder, rows), None, self.mixture_.cells)
+        shares = encoder.proportions(checked.x)[0]
+        return self._ask(states, shares)
+
+
+class PairsEstimator(CountEstimator):
     """Reads pairs of counts, a flat table of them, or successes with ``trials=``."""
 
     _allows_3d = True

@@ -75,7 +75,13 @@ def summarise(
     return Summary("\n".join(lines + _recording(model, names[:d], x, options)))
 
 
-def profile_clusters(model: Any, x: Any, options: dict[str, Any], criteria: Any) -> Summary:
+def profile_clusters(
+    model: Any,
+    x: Any,
+    options: dict[str, Any],
+    criteria: Any,
+    intervals: ConfidenceIntervals | None,
+) -> Summary:
     """Describe a table's components side by side, from the column that separates them most."""
     names, k = model._column_names(), model.n_components_
     table = [["", "separation", *(f"cluster {i}" for i in range(k)), "overall"]]
@@ -91,6 +97,9 @@ def profile_clusters(model: Any, x: Any, options: dict[str, Any], criteria: Any)
                 *(f"{_plain(mean, 4)} ({_plain(sd, 2)})" for mean, sd in pairs),
                 _plain(first.overall, 4),
             ]
+            if intervals is not None:
+                ends = (_interval(intervals.means, (i, j)) for i in range(k))
+                table.append(["  95% interval", "", *ends])
             continue
         known = model.categories_[names[j]]
         for line in each[:_MOST_CATEGORIES]:
@@ -168,7 +177,7 @@ def _recording(model: Any, names: list[str], x: Any, options: dict[str, Any]) ->
 
 def _interval(ends: Any, index: Any) -> str:
     low, high = (end[index] for end in ends)
-    return f"{low:.4g} to {high:.4g}" if low <= high else "not identified"
+    return f"{_plain(low, 4)} to {_plain(high, 4)}" if low <= high else "not identified"
 
 
 def _number(values: np.ndarray, errors: Any, index: Any) -> str:

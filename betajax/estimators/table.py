@@ -210,7 +210,7 @@ class TableMixture(MixtureEstimator):
         self.point_masses_ = {(names[j], at): p for (j, at), p in self.point_masses_.items()}
 
     def _summarise(self, x: Any, options: dict[str, Any], scores: Any) -> Summary:
-        return profile_clusters(self, x, options, scores)
+        return profile_clusters(self, x, options, scores, self._uncertainty(x, options)[0])
 
     def _ask_about(self, question: Any, X: ArrayLike, **options: Any) -> np.ndarray:
         """Answer for the numeric columns, and give NaN for the others."""

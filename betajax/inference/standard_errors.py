@@ -136,11 +136,9 @@ def _standard_errors(inputs: ModelInputs, unknown: Array) -> StandardErrors:
 
 def effects_on(function: Callable[[Mixture], PyTree], inputs: ModelInputs) -> Effects:
     """Return how sampling error moves a `function` of the mixture, to first order."""
-    mixture, batch, flags, constraints, _ = inputs
+    mixture = inputs.mixture
     point, unravel = flat_coordinates(mixture)
-    # Only missing values leave parameters unfitted, so other data is spared this pass.
-    sums = expect_rows(mixture, batch, flags).sums if flags.missing else None
-    mask = fitted_coordinates(mixture, constraints, sums)
+    mask, unfitted = split_coordinates(inputs)
     identity = jnp.eye(len(point), dtype=point.dtype)
     product = information_product(inputs, mask)
 
@@ -148,15 +146,26 @@ def effects_on(function: Callable[[Mixture], PyTree], inputs: ModelInputs) -> Ef
         return jax.lax.cond((mask & (unit > 0)).any(), product, lambda held: held, unit)
 
     moves, flat, at_maximum = _one_sigma_moves(jax.lax.map(information_row, identity))
-    if flags.missing:
-        unfitted = fitted_coordinates(mixture, constraints) & ~mask
-        moves = jnp.vstack([jnp.where(mask[None], moves, 0), unfitted.astype(point.dtype)])
-        flat, mask = jnp.append(flat, True), mask | unfitted
+    moves = jnp.where(mask[None], moves, 0)
+    if unfitted is not None:
+        moves, flat = jnp.vstack([moves, unfitted]), jnp.append(flat, True)
 
     def change(move: Array) -> PyTree:
         return jax.jvp(lambda at: function(constrain(mixture, unravel(at))), (point,), (move,))[1]
 
-    return Effects(jax.vmap(change)(jnp.where(mask[None], moves, 0)), flat, at_maximum)
+    return Effects(jax.vmap(change)(moves), flat, at_maximum)
+
+
+def split_coordinates(inputs: ModelInputs) -> tuple[Array, Array | None]:
+    """Return a mask of the fitted coordinates, and a long move of any that lacked values."""
+    mixture, batch, flags, constraints, _ = inputs
+    free = fitted_coordinates(mixture, constraints)
+    if not flags.missing:
+        return free, None
+    mask = fitted_coordinates(mixture, constraints, expect_rows(mixture, batch, flags).sums)
+    # Equal steps in log a and log b would leave the mean where it is.
+    steps = np.random.default_rng(0).uniform(1, 100, len(mask)).astype(mixture.weights.dtype)
+    return mask, jnp.where(free & ~mask, steps, 0)
 
 
 def _one_sigma_moves(information: Array) -> tuple[Array, Array, Array]:

@@ -12,10 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.sparse.linalg import cg
 
-from betajax.em.expectation import expect_rows
-from betajax.em.information import fitted_coordinates, information_product
+from betajax.em.information import information_product
 from betajax.em.inputs import ModelInputs
-from betajax.inference.standard_errors import FLAT
+from betajax.inference.standard_errors import FLAT, split_coordinates
 from betajax.mixture import Mixture
 from betajax.mixture.coordinates import constrain, flat_coordinates
 
@@ -26,10 +25,9 @@ _TOLERANCE = 0.03
 
 def errors_by_component(function: Callable[[Mixture], Array], inputs: ModelInputs) -> Array:
     """Return the standard errors of a `function` of the mixture whose result is (K, m)."""
-    mixture, batch, flags, constraints, _ = inputs
+    mixture = inputs.mixture
     point, unravel = flat_coordinates(mixture)
-    sums = expect_rows(mixture, batch, flags).sums if flags.missing else None
-    mask = fitted_coordinates(mixture, constraints, sums)
+    mask, unfitted = split_coordinates(inputs)
     product = information_product(inputs, mask)
     values, push = jax.linearize(lambda at: function(constrain(mixture, unravel(at))), point)
     pull, (n_components, size) = jax.linear_transpose(push, point), values.shape
@@ -73,4 +71,5 @@ def errors_by_component(function: Callable[[Mixture], Array], inputs: ModelInput
         start = jnp.array(size > 4 * _PROBES), jnp.zeros_like(values[0]), jnp.ones_like(values[0])
         return jax.lax.while_loop(lambda state: (state[2] > 0).any(), improve, start)[1]
 
-    return scales * jnp.sqrt(jax.lax.map(variances, jnp.arange(n_components)))
+    errors = scales * jnp.sqrt(jax.lax.map(variances, jnp.arange(n_components)))
+    return errors if unfitted is None else jnp.where(abs(push(unfitted)) > errors, jnp.nan, errors)

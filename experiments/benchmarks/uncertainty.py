@@ -1,27 +1,22 @@
-"""The coverage of intervals, the level of the likelihood-ratio test, and the bootstrap's speed.
+"""The coverage of intervals, and the level of the likelihood-ratio test.
 
-Run ``python -m experiments.benchmarks.uncertainty [coverage] [level] [speed]``.
+Run ``python -m experiments.benchmarks.uncertainty [coverage] [level]``.
 """
 
 import sys
-import time
-import warnings
-from functools import partial
 
 import jax
-import nongaussian_mixtures
 import numpy as np
 from scipy import stats
 
 import betajax as bj
 from experiments import report
-from experiments.benchmarks.timing import SEEDS, best_time, median_and_worst, overlapping
 
 N_ROWS, N_SAMPLES = 1000, 1000
 QUANTITIES = "weights", "means", "concentrations", "thresholds", "masses"
 
 
-def _covered(seed: int, recording: str) -> list[float]:
+def covered(seed: int, recording: str) -> list[float]:
     """Return the share of each quantity's intervals that hold the truth, on one random problem."""
     rng, piled = np.random.default_rng(seed), recording == "point mass"
     means, sizes = rng.uniform([0.1, 0.6], [0.3, 0.85]), rng.uniform(8, 30, 2)
@@ -48,7 +43,7 @@ def coverage() -> str:
     """Tabulate the coverage of 95% intervals. A mass that was not found counts as missed."""
     rows = []
     for recording in "exact", "rounded", "point mass":
-        each = np.array([_covered(40_000 + i, recording) for i in range(N_SAMPLES)])
+        each = np.array([covered(40_000 + i, recording) for i in range(N_SAMPLES)])
         shares = np.nan_to_num(each).mean(axis=0)
         rows.append([recording, *(f"{share:.1%}" if share else "" for share in shares)])
     return report.table("Coverage", ["values", *QUANTITIES], rows)
@@ -77,27 +72,7 @@ def level() -> str:
     return report.table("Rejections", ["null", "at 5%", "at 25%", "at 50%", "uniformity: p"], rows)
 
 
-def speed() -> str:
-    """Time 1,000 refits of 1,000 × 2 values with K = 3. The peer's time is scaled up from 30."""
-    seconds = []
-    for seed in SEEDS[:5]:
-        key, x = jax.random.key(seed), overlapping(1000, 2, 3, seed, concentration=30)
-        refit = partial(bj.bootstrap, key, bj.fit(key, x, 3).mixture, x, 1000)
-        ours = [best_time(partial(refit, parametric=drawn), 1)[0] for drawn in (False, True)]
-        start = time.perf_counter()
-        with warnings.catch_warnings(action="ignore"):
-            for rows in np.random.default_rng(seed).integers(1000, size=(30, 1000)):
-                nongaussian_mixtures.BetaMixture(3, random_state=0).fit(x[rows])
-        seconds.append([*ours, (time.perf_counter() - start) * 1000 / 30])
-    *ours, theirs = np.transpose(seconds)
-    rows = [
-        [name, np.median(own), *median_and_worst(theirs / own)]
-        for name, own in zip(["resampling", "parametric"], ours, strict=True)
-    ]
-    return report.table("1,000 refits", ["bootstrap", "seconds", "times as fast", "worst"], rows)
-
-
 if __name__ == "__main__":
-    for part in coverage, level, speed:
+    for part in coverage, level:
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             report.write_tables(f"uncertainty_{part.__name__}", part())

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import warnings
 from typing import Any, ClassVar, Self
@@ -19,11 +20,11 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted
 from betajax.data.arguments import check_count
 from betajax.data.batch import Covariates
 from betajax.data.blocks import padded_size
-from betajax.data.frames import read_covariates
+from betajax.data.frames import only_columns, read_covariates
 from betajax.data.validation import as_rows, check_rows
 from betajax.estimators.fitted import new_key, to_numpy
 from betajax.estimators.regression.summary import summarise
-from betajax.estimators.regression.terms import INTERCEPT, every_column
+from betajax.estimators.regression.terms import INTERCEPT, every_column, finite_matrix, mentions
 from betajax.estimators.summary import Summary
 from betajax.estimators.table import check_frame
 from betajax.families import Family
@@ -36,6 +37,10 @@ from betajax.inference.regression.inputs import CollinearError, as_covariates
 from betajax.inference.regression.result import Regression, RegressionCoefficients
 from betajax.runtime.arrays import take
 
+_FRACTIONS = (
+    "y holds fractions k/n with small, varying n, so it was rounded to a coarser scale. Give the "
+    "counts to BetaBinomialRegression instead, which allows for their sampling noise."
+)
 _WARNINGS = {
     Status.MAX_ITER: "The fit did not converge. Raise max_iter or tol, or use fewer terms.",
     Status.STALLED: "The fit stalled: no step raised the likelihood. Raise tol, or drop terms.",
@@ -176,10 +181,16 @@ class RegressionEstimator(RegressorMixin, BaseEstimator):
             draft._fit(X, y, sample_weight, trials, offset)
         if message := _WARNINGS.get(draft.status_):
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        if draft.result_.cells.coarsened is not None:
+            warnings.warn(_FRACTIONS, UserWarning, stacklevel=2)
         self.__dict__ = draft.__dict__
         return self
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, trials: Any, offset: Any) -> None:
+        if self.mean is not None:
+            X = only_columns(
+                X, functools.partial(mentions, f"{self.mean} {self.precision} {self.weights}")
+            )
         table = check_frame(self, X, reset=True)
         rows, (columns, levels) = self._response(y, trials, table), read_covariates(table)
 
@@ -255,12 +266,14 @@ class RegressionEstimator(RegressorMixin, BaseEstimator):
             raise ValueError(
                 f"The fit had {'an' if self._had_offset else 'no'} offset, and so must this."
             )
-        mean, precision, mixing = (d and d.matrix(columns, n_rows) for d in self._designs)
+        mean, precision, mixing = (d and finite_matrix(d, columns, n_rows) for d in self._designs)
         return Covariates(mean, precision, mixing, offset)
 
     def _ask(self, question: Any, X: Any, offset: Any, given: Any = lambda table: ()) -> np.ndarray:
         """Answer for each row. ``given(table)`` returns the question's other arguments."""
         check_is_fitted(self)
+        if self.mean is not None:
+            X = only_columns(X, list(getattr(self, "feature_names_in_", ())).__contains__)
         table = check_frame(self, X, reset=False)
         n = table.shape[0]
         with jax.enable_x64():

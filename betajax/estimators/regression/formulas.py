@@ -15,6 +15,7 @@ from betajax.estimators.regression.terms import (
     Factor,
     Terms,
     complete,
+    mentions,
     refuse_new_levels,
 )
 
@@ -57,7 +58,7 @@ def read_formula(
             raise ValueError(f'{formula!r} must be only a right-hand side, such as "x + group".')
         # Its own list of variables leaves out those inside a stateful transform.
         text = " ".join(factor.expr for term in parsed for factor in term.factors)
-        used = [name for name in columns if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text)]
+        used = [name for name in columns if mentions(text, name)]
         frame = _frame(used, columns, levels, n_rows)
         matrix = parsed.get_model_matrix(frame, context={}, na_action="ignore")
     except formulaic.errors.FormulaicError as error:

@@ -5,6 +5,7 @@ from `TRANSFORMS` with its arguments, ``("column", name)`` or ``("number", value
 """
 
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -65,6 +66,11 @@ def every_column(columns: Columns, levels: Mapping[str, tuple[Any, ...]]) -> Ter
     return Terms(tuple(names), tuple(products))
 
 
+def mentions(formula: str, name: str) -> bool:
+    """Tell whether a formula may use this column, by name or by the dot that stands for all."""
+    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)|(?<![\w.])\.(?![\w.])", formula))
+
+
 def complete(name: str, columns: Columns) -> np.ndarray:
     """Return a column, or raise `ValueError` if a value is missing or infinite."""
     values = columns[name]
@@ -75,6 +81,18 @@ def complete(name: str, columns: Columns) -> np.ndarray:
             "covariate cannot be. Drop the row, or fill the value in."
         )
     return values
+
+
+def finite_matrix(design: Any, columns: Columns, n_rows: int) -> np.ndarray:
+    """Return a design's matrix, or raise `ValueError` with a term that is not finite."""
+    matrix = design.matrix(columns, n_rows)
+    if not np.isfinite(matrix).all():
+        row, term = np.argwhere(~np.isfinite(matrix))[0]
+        raise ValueError(
+            f"In row {row}, the term {design.names[term]!r} is {matrix[row, term]}, but covariates "
+            "must be finite. Drop the row, or change the term."
+        )
+    return matrix
 
 
 def refuse_new_levels(name: Any, values: np.ndarray, levels: Any) -> None:

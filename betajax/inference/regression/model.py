@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from betajax.cells.geometry import at_edges
-from betajax.data.batch import Covariates
+from betajax.data.batch import Batch, Covariates
 from betajax.em.inputs import ModelInputs
 from betajax.families.protocols import Family
 from betajax.families.regression import LOG_PRECISION_LIMIT, Regressed, predictors
@@ -105,9 +105,7 @@ def _status(solution: Solution) -> Array:
     _, sums, gate = _layers(family, result.statistics.scaled(1 / inputs.unit).sums)
     collapsed, blocks = np.False_, []
     if gate is not None and len(active) > 1:
-        blocks.append(
-            jnp.where(active.sum() > 1, gate[1], np.eye(gate[1].shape[1], dtype=gate[1].dtype))
-        )
+        blocks.append(_gate_information(result.mixture.params.gate, batch, active)[None])
     if batch.covariates.mean is not None:
         params = _layers(family, result.mixture.params)[1]
         size, ridge = params.mean[0].size, inputs.constraints.prior.penalties.mean
@@ -129,6 +127,23 @@ def _status(solution: Solution) -> Array:
         Status.SEPARATED: jnp.array(flat, bool).any(),
     }
     return first_that_holds(statuses, result.status)
+
+
+def _gate_information(coefficients: Array, batch: Batch, active: Array) -> Array:
+    """Return the information of the weights' coefficients, (K·r, K·r), beside the first ones.
+
+    A covariate may separate groups of components, which no single component's block would show.
+    """
+    design, dtype = batch.covariates.mixing.T, coefficients.dtype
+    shares = jax.nn.softmax(dot(coefficients, design), axis=0, where=active[:, None])
+    pairs = jax.lax.map(
+        lambda own: gram(shares * (own * batch.weights)[None], design, design), shares
+    )
+    same = np.eye(len(active), dtype=dtype)[..., None, None]
+    pairs *= 1 - same
+    held = (~active | (np.arange(len(active)) == 0)).repeat(len(design))
+    whole = (same * pairs.sum(axis=1, keepdims=True) - pairs).swapaxes(1, 2).reshape(len(held), -1)
+    return jnp.where(held[:, None] | held[None], np.eye(len(held), dtype=dtype), whole)
 
 
 def _is_separated(solution: Solution, predicted: Array, counted: Array) -> AnyArray:

@@ -116,10 +116,11 @@ def bootstrap(
         source = _Source(mixture, inputs.encoding.flags)
     else:
         inputs = validate_like(mixture, x, k, options)
+        # Merged rows count their repeats, whatever the kind of the weights.
         frequencies = np.bool_(inputs.merged_rows > 0)
         if sample_weight is not None:
             weights = as_floats(sample_weight, lossless_dtype(sample_weight))
-            frequencies = are_frequencies(weights, weight_kind)
+            frequencies = are_frequencies(weights, weight_kind) | frequencies
         source = _Source(frequencies=frequencies if may_hold(frequencies) else None)
     inputs = with_masses(inputs, inputs.encoding.cells.piles)
     shared = jax.lax.stop_gradient((inputs, encode(inputs), source))
