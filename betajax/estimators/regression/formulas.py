@@ -60,7 +60,8 @@ def read_formula(
         text = " ".join(factor.expr for term in parsed for factor in term.factors)
         used = [name for name in columns if mentions(text, name)]
         frame = _frame(used, columns, levels, n_rows)
-        matrix = parsed.get_model_matrix(frame, context={}, na_action="ignore")
+        with np.errstate(all="ignore"):  # `finite_matrix` names a term that is not finite.
+            matrix = parsed.get_model_matrix(frame, context={}, na_action="ignore")
     except formulaic.errors.FormulaicError as error:
         raise ValueError(f"The formula {formula!r} cannot be evaluated: {error}") from None
     spec, names = matrix.model_spec, tuple(matrix.columns)
