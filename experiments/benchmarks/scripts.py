@@ -34,6 +34,10 @@ SCRIPTS = {
     ),
     "`BetaRegression().fit`, `predict`": _OURS
     + "bj.BetaRegression().fit(X[:, :2], X[:, 2]).predict(X[:, :2])",
+    '300 × 1,500: `BetaMixture("auto")`': (
+        _OURS + "m = np.tile(rng.uniform(0.1, 0.6, 1500), (300, 1)); m[:100, :30] += 0.3; "
+        "bj.BetaMixture('auto').fit_predict(rng.beta(20 * m, 20 * (1 - m)))"
+    ),
     "nongaussian-mixtures, the first script": (
         "import nongaussian_mixtures as peer; peer.BetaMixture(2).fit(X).predict(X)"
     ),
