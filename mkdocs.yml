@@ -24,12 +24,11 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - tables.md
-  - wide.md
-  - regression.md
-  - Models: [models.md, choosing.md, data.md, fitting.md, counts.md, copula.md]
-  - Using a fit: [questions.md, uncertainty.md, plots.md, saving.md, classification.md, segmentation.md, recipes.md]
-  - JAX: [pipelines.md, scale.md, compilation.md, custom.md]
-  - Mathematics: [conjugate.md, special.md]
-  - Measurements: [results.md, benchmarks.md]
-  - Reference: [api.md, migrating.md, contributing.md]
+  - Tutorials: [tutorials/credit.md, tutorials/methylation.md, tutorials/investment.md]
+  - Guides:
+      - Fit: [tables.md, wide.md, regression.md, data.md, choosing.md]
+      - Use a fit: [questions.md, uncertainty.md, plots.md, saving.md]
+      - Apply: [classification.md, segmentation.md, conjugate.md, recipes.md]
+      - Work inside JAX: [pipelines.md, scale.md, compilation.md, custom.md]
+  - The models: [models.md, counts.md, copula.md, fitting.md]
+  - Reference: [api.md, special.md, migrating.md, results.md, benchmarks.md, contributing.md]
