@@ -25,13 +25,13 @@ def speed() -> str:
         ours = [best_time(partial(refit, parametric=drawn), 1)[0] for drawn in (False, True)]
         start = time.perf_counter()
         with warnings.catch_warnings(action="ignore"):
-            for rows in np.random.default_rng(seed).integers(1000, size=(30, 1000)):
-                nongaussian_mixtures.BetaMixture(3, random_state=0).fit(x[rows])
+            for picks in np.random.default_rng(seed).integers(1000, size=(30, 1000)):
+                nongaussian_mixtures.BetaMixture(3, random_state=0).fit(x[picks])
         seconds.append([*ours, (time.perf_counter() - start) * 1000 / 30])
-    *ours, theirs = np.transpose(seconds)
+    *kinds, theirs = np.transpose(seconds)
     rows = [
         [name, np.median(own), *median_and_worst(theirs / own)]
-        for name, own in zip(["resampling", "parametric"], ours, strict=True)
+        for name, own in zip(["resampling", "parametric"], kinds, strict=True)
     ]
     return report.table("1,000 refits", ["bootstrap", "seconds", "times as fast", "worst"], rows)
 

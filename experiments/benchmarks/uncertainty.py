@@ -30,7 +30,8 @@ def covered(seed: int, recording: str) -> list[float]:
     fitted = (bj.select(key, x, [2]).best if piled else bj.fit(key, x, 2)).mixture
     found = bj.confidence_intervals(fitted, x)
     if found.masses:
-        found = found._replace(masses=tuple(np.max(found.masses, axis=-1)))  # Others are 0.
+        low, high = np.max(found.masses, axis=-1)  # The other places hold 0.
+        found = found._replace(masses=(low, high))
     truths = weights, (means + mass * (1 - means))[:, None], sizes[:, None], bj.thresholds(truth)
     pairs = zip((getattr(found, name) for name in QUANTITIES), (*truths, mass), strict=True)
     return [
@@ -53,7 +54,7 @@ def _p_value(seed: int, n_columns: int, k: int, digits: int) -> float:
     rng = np.random.default_rng(seed)
     means = (np.arange(k)[:, None] + rng.uniform(0.35, 0.65, (k, n_columns))) / k
     shapes = rng.uniform(6, 12) * k**2 * np.array([means, 1 - means])[:, rng.integers(k, size=200)]
-    x = rng.beta(*shapes).round(digits)
+    x = np.round(rng.beta(*shapes), digits)
     return float(bj.likelihood_ratio_test(jax.random.key(seed), x, k, n=19).p_value)
 
 

@@ -34,21 +34,19 @@ def probability_below(shapes: Array, bounds: Array, margin: Array) -> Array:
 
 def _lower_half(shapes: Array, offset: Array, scale: Array) -> tuple[Array, Array]:
     """Return P(Y ≤ ½), and P(X ≤ `offset` + `scale`·Y and Y ≤ ½), on the unit scale."""
-    first, second = shapes
+    (a, b), (c, d) = shapes
     info = np.finfo(shapes.dtype)
     least, most = float(info.tiny) ** 0.5, 1 - float(info.eps)
     # Between these ends, X is neither certainly above nor certainly below.
     ends = jnp.clip(jnp.stack([-offset, 1 - offset]) / scale, 0, 0.5)
     points = jnp.append(ends, np.array([0.5, least], shapes.dtype))
-    below = jnp.where(points > 0, betainc(*second, jnp.maximum(points, least)), 0)
+    below = jnp.where(points > 0, betainc(c, d, jnp.maximum(points, least)), 0)
     low, high, half, floor = below
     shares = jnp.clip(low + (high - low) * _NODES.astype(shapes.dtype), least, most)
-    values = jnp.clip(
-        betaincinv(*second, jnp.maximum(shares, jnp.minimum(floor, most))), least, 0.5
-    )
-    heights = betainc(*first, jnp.clip(offset + scale * values, least, most))
+    values = jnp.clip(betaincinv(c, d, jnp.maximum(shares, jnp.minimum(floor, most))), least, 0.5)
+    heights = betainc(a, b, jnp.clip(offset + scale * values, least, most))
     # Below the least value both distribution functions are powers, so nothing need underflow.
-    decay = jnp.minimum(shares / jnp.maximum(floor, least), 1) ** (first[0] / second[0])
+    decay = jnp.minimum(shares / jnp.maximum(floor, least), 1) ** (a / c)
     heights *= jnp.where(offset == 0, decay, 1)
     mean = (heights * (_WEIGHTS / _WEIGHTS.sum()).astype(shapes.dtype)).sum()
     return half, half - high + (high - low) * mean

@@ -160,7 +160,10 @@ def multinomial(key: Array, totals: Array, probabilities: Array) -> Array:
 def share_out(key: Array, total: Array, weights: Array) -> Array:
     """Make one multinomial draw over many `weights`, (N,), by halving them log₂ N times."""
     depth = (len(weights) - 1).bit_length()
-    padded, widths = jnp.pad(weights, (0, 2**depth - len(weights))), 2 ** np.arange(depth)[::-1]
+    padded, widths = (
+        jnp.pad(weights, (0, 2**depth - len(weights))),
+        [2**i for i in range(depth)][::-1],
+    )
 
     def left_shares(width: int) -> Array:
         left, right = padded.reshape(-1, 2, width).sum(axis=2).T
@@ -171,7 +174,7 @@ def share_out(key: Array, total: Array, weights: Array) -> Array:
         left = _binomial(level[0], counts, level[1])
         return left + jnp.roll(counts - left, level[2]), None
 
-    levels = jax.random.split(key, depth), jnp.stack([*map(left_shares, widths)]), widths
+    levels = jax.random.split(key, depth), jnp.stack([*map(left_shares, widths)]), jnp.array(widths)
     return jax.lax.scan(halve, jnp.zeros_like(padded).at[0].set(total), levels)[0][: len(weights)]
 
 

@@ -126,7 +126,7 @@ def _statistics(
         problem = encode(own)
 
         def reach(active: Array) -> tuple[Array, Array]:
-            sized = {"constraints": inputs.constraints._replace(active=active)}
+            sized: Any = {"constraints": inputs.constraints._replace(active=active)}
             state = reach_maximum(
                 search_key, own._replace(**sized), problem._replace(**sized), None
             )
