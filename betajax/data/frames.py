@@ -83,8 +83,8 @@ def is_frame(table: Any) -> bool:
 def only_columns(table: Any, wanted: Callable[[str], Any]) -> Any:
     """Keep a frame's columns whose names are `wanted`, if it has any. An array stays as it is."""
     names = nw.from_native(table, eager_only=True).columns if is_frame(table) else []
-    kept = [name for name in names if not isinstance(name, str) or wanted(name)]
-    return nw.from_native(table)[kept].to_native() if 0 < len(kept) < len(names) else table
+    others = [name for name in names if isinstance(name, str) and not wanted(name)]
+    return nw.from_native(table).drop(others).to_native() if 0 < len(others) < len(names) else table
 
 
 def read_covariates(table: Any) -> tuple[dict[str, np.ndarray], dict[str, tuple[Any, ...]]]:
