@@ -5,7 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import integrate, optimize, special, stats
@@ -46,9 +46,9 @@ def on_grid(mixture, step):
 
 def shared_gamma_masses(shapes, x, step):
     """Each row's cell probability, by the trapezoidal rule over the logarithm of G₀."""
-    logs = np.linspace(-40, 6, 700)
-    ends = [(x + side * step / 2).clip(0, 1 - 1e-16) for side in (-1, 1)]
-    low, high = (np.exp(logs) * (end / (1 - end))[..., None] for end in ends)
+    logs = np.linspace(-86, 6, 1400)
+    ends = [(x + side * step / 2).clip(0, 1) for side in (-1, 1)]
+    low, high = (np.exp(logs + special.logit(end)[..., None]) for end in ends)
     own = np.asarray(shapes)[:-1, None]
     given_shared = (special.gammainc(own, high) - special.gammainc(own, low)).prod(axis=1)
     return integrate.trapezoid(given_shared * stats.loggamma.pdf(logs, shapes[-1]), logs)
@@ -74,6 +74,7 @@ def test_the_gamma_integral_holds_for_any_shape_and_interval():
 
 @pytest.mark.slow
 @given(st.lists(st.floats(-0.5, 1.3), min_size=3, max_size=3))
+@example([0, 0, -0.5])  # The longest tail of G₀.
 def test_multivariate_beta_gives_a_five_point_scale_its_probabilities(exponents):
     shapes = 10 ** np.array(exponents)
     x = np.array(list(itertools.product(np.linspace(0, 1, 5), repeat=2)))
