@@ -18,14 +18,14 @@ from betajax.conjugate.arguments import (
     with_classes,
 )
 from betajax.data.arguments import as_floats, check_count
-from betajax.data.blocks import draw_rows
+from betajax.data.random_rows import draw_blocks, draw_rows
 from betajax.families import Dirichlet
 from betajax.families.core.layouts import against_the_rest
 from betajax.mixture import Mixture
 from betajax.mixture.prediction import mixture_in
 from betajax.runtime.arrays import normalise, totals
 from betajax.runtime.compiled import program
-from betajax.runtime.tracing import AnyArray
+from betajax.runtime.tracing import AnyArray, PyTree
 from betajax.special.arguments import Numbers, common_dtype
 from betajax.special.elementwise import same_rank
 from betajax.special.gamma import lgamma, log_rising, log_ways
@@ -206,7 +206,7 @@ def sample_posterior(
     Array, shape (n, ..., k)
     """
     shapes = update(alpha, counts, successes=successes, trials=trials)
-    return _draw(key, shapes, n=check_count("n", n, 0))
+    return draw_rows(_draw, key, check_count("n", n, 0), shapes)
 
 
 def log_evidence(
@@ -263,11 +263,11 @@ def _interval(shapes: Array, outside: Array) -> tuple[Array, Array]:
 
 
 @program
-def _draw(key: Array, shapes: Array, *, n: int) -> Array:
-    def draw(key: Array, size: int) -> Array:
+def _draw(key: Array, shapes: Array, blocks: PyTree) -> Array:
+    def draw(key: Array, size: int, _: None) -> Array:
         return Dirichlet().sample(key, jnp.broadcast_to(shapes, (size, *shapes.shape)), None)
 
-    return draw_rows(draw, key, n)
+    return draw_blocks(draw, key, blocks)
 
 
 @program

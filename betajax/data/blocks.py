@@ -101,16 +101,6 @@ def join_blocks(blocks: PyTree, n: int) -> PyTree:
     return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[:n], blocks)
 
 
-def draw_rows(draw: Callable[..., PyTree], key: Array, n: int, *per_row: Array | None) -> PyTree:
-    """Make `n` random rows by ``draw(key, size, *per_row)``, with a fresh key for each block."""
-
-    def draw_block(block: tuple[Array, ...]) -> PyTree:
-        numbers, *per_row = block
-        return draw(jax.random.fold_in(key, numbers[:1].sum()), len(numbers), *per_row)
-
-    return join_blocks(jax.lax.map(draw_block, split_rows((jnp.arange(n), *per_row))), n)
-
-
 def stratified_rows(weights: AnyArray, uniforms: AnyArray) -> AnyArray:
     """Draw one row from each of as many strata of equal weight as there are `uniforms`."""
     xp, n = namespace(weights, uniforms), len(uniforms)

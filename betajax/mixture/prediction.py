@@ -1,5 +1,6 @@
 """Row-wise answers for tables of any length, in bounded memory and with few compilations."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from betajax.mixture import Mixture
 from betajax.mixture.density import score_rows
 from betajax.mixture.inputs import read_points, read_recorded
 from betajax.mixture.slots import with_spare_slots
+from betajax.runtime.fingerprint import count_cores
 
 _VALUES_PER_CHUNK = 2**20
 
@@ -42,17 +44,22 @@ def predict(mixture: Mixture, x: Any, answer: str) -> np.ndarray:
     read = read_points if answer == "log_prob" else read_recorded
     answer = "log_prob" if answer == "evidence" else answer
     n, size = x.shape[0], chunk_rows(x, mixture.n_components)
-    result = None
-    for first in range(0, n, size):
+
+    def read_chunk(first: int) -> tuple[Any, ...]:
         try:
             given, batch, flags = read(mixture, x[first : first + size], pad=True)
         except InvalidValueError as error:
             raise error.shifted(first) from None
-        rows = min(size, n - first)
-        scores = np.asarray(score_rows(with_spare_slots(given, batch), batch, flags, answer=answer))
-        scores = scores[:rows] if scores.ndim == 1 else scores[:rows, : mixture.n_components]
-        if result is None:
-            result = np.empty((n, *scores.shape[1:]), scores.dtype)
-        result[first : first + rows] = scores
+        return with_spare_slots(given, batch), batch, flags
+
+    result = None
+    for firsts in itertools.batched(range(0, n, size), count_cores(), strict=False):
+        found = score_rows.in_threads([*map(read_chunk, firsts)], answer=answer)
+        for first, scores in zip(firsts, map(np.asarray, found), strict=True):
+            rows = min(size, n - first)
+            scores = scores[:rows] if scores.ndim == 1 else scores[:rows, : mixture.n_components]
+            if result is None:
+                result = np.empty((n, *scores.shape[1:]), scores.dtype)
+            result[first : first + rows] = scores
     assert result is not None
     return result

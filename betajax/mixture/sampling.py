@@ -6,10 +6,11 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from betajax.data.arguments import check_count, check_key
-from betajax.data.blocks import draw_rows
+from betajax.data.random_rows import draw_blocks, draw_rows
 from betajax.mixture import Mixture, check_mixture
 from betajax.mixture.masses import sample_with_masses
 from betajax.runtime.compiled import program
+from betajax.runtime.tracing import PyTree, namespace
 
 
 def sample(
@@ -47,13 +48,12 @@ def sample(
                 f"total_count has shape {totals.shape}. Give one number, one for each of the {n} "
                 "rows, or for successes and failures one per row and column."
             )
-    return _sample(key, mixture, totals, n=n)
+        totals = namespace(totals).broadcast_to(totals, (n, *totals.shape[1:]))
+    return draw_rows(_sample, key, n, mixture, totals)
 
 
 @program
-def _sample(
-    key: Array, mixture: Mixture, total_count: Array | None, *, n: int
-) -> tuple[Array, Array]:
+def _sample(key: Array, mixture: Mixture, blocks: PyTree) -> tuple[Array, Array]:
     def draw(key: Array, size: int, totals: Array | None) -> tuple[Array, Array]:
         label_key, row_key = jax.random.split(key)
         labels = jax.random.choice(label_key, mixture.n_components, (size,), p=mixture.weights)
@@ -61,6 +61,4 @@ def _sample(
         x = jnp.where(jnp.isfinite(mixture.weights.sum()), x, jnp.nan)
         return mixture.family.encoder.from_unit_scale(x, mixture.cells), labels
 
-    if total_count is not None:
-        total_count = jnp.broadcast_to(total_count, (n, *total_count.shape[1:]))
-    return draw_rows(draw, key, n, total_count)
+    return draw_blocks(draw, key, blocks)

@@ -89,15 +89,17 @@ class Program[T]:
         leaves, structure = jax.tree.flatten(args)
         return self._executable(structure, leaves, static)(*leaves)
 
-    def in_threads(self, calls: Sequence[tuple[Any, ...]]) -> list[T]:
-        """Return ``self(*args)`` for each of the `calls`, using all the cores.
+    def in_threads(self, calls: Sequence[tuple[Any, ...]], **static: Any) -> list[T]:
+        """Return ``self(*args, **static)`` for each of the `calls`, using all the cores.
 
         XLA runs a loop of small kernels on one core, but it runs calls from two threads on two.
         """
-        if needs_jit():
-            return [self(*args) for args in calls]
+        if needs_jit() or len(calls) == 1:
+            return [self(*args, **static) for args in calls]
         flat = [jax.tree.flatten(args) for args in calls]
-        ready = [(self._executable(structure, leaves, {}), leaves) for leaves, structure in flat]
+        ready = [
+            (self._executable(structure, leaves, static), leaves) for leaves, structure in flat
+        ]
         x64, device = jax.config.jax_enable_x64, jax.config.values["jax_default_device"]
 
         def run(call: tuple[jax.stages.Compiled, list[Any]]) -> T:
