@@ -23,7 +23,7 @@ COMPUTE_MUCH = {
         "test_dependent_cells",
     ),
     *("test_recipes", "test_scale", "test_search", "test_segmentation", "test_stored_programs"),
-    "test_stress",
+    *("test_stress", "test_stress_models"),
 }
 EXTENDED = (
     "test_stress.py",

@@ -13,6 +13,7 @@ from sklearn.metrics import adjusted_rand_score
 import betajax as bj
 from betajax import plot
 from betajax.cells import plain_cells
+from betajax.mixture.prediction import predict
 from tests.helpers import KEY
 
 WIDTH = 0.005
@@ -198,3 +199,75 @@ def test_a_remainder_from_rounding_is_not_taken_for_a_missing_share():
     mixture = bj.fit(KEY, x, 1, family=bj.Dirichlet()).mixture
     assert_allclose(mixture.params, shapes, rtol=0.06)
     assert_allclose(mixture.masses[..., 0], absence, atol=0.03)
+
+
+def common_rows(recorded, least):
+    """Return the rows that occur so often, and the logarithms of their shares."""
+    codes = np.nan_to_num(recorded) @ np.random.default_rng(0).random(recorded.shape[1])
+    _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
+    return recorded[firsts[counts > least]], np.log(counts[counts > least] / len(recorded))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_missing", [0, 3])
+def test_any_number_of_parts_on_a_coarse_grid_may_be_absent(n_missing):
+    rng, d = np.random.default_rng(0), 10
+    shapes, absence = 10 ** rng.uniform(-0.3, 1, (1, d)), rng.uniform(0.6, 0.9, (1, d))
+    recorded = (5 * simulate(rng, shapes, absence, 1_000_000)[0]).round() / 5
+    recorded[:, :n_missing] = np.nan
+    rows, expected = common_rows(recorded, 3000)
+    mixture = with_absence([1.0], shapes, absence, step=np.full(d, 0.2), grid=np.array([5.0, 0]))
+    errors = abs(
+        predict(mixture, rows, "evidence") - expected - np.log(5) * (d - max(n_missing, 1))
+    )
+    assert len(rows) > 30
+    assert errors.max() < 0.1
+    assert errors.mean() < 0.025
+
+
+def beside_a_score(composition, score_masses):
+    """Return a product of the composition, and a Beta column with a pile at 1."""
+    family = bj.Product(score=(bj.Beta(), [0]), shares=(bj.Dirichlet(), [1, 2, 3, 4]))
+    cells = jax.tree.map(lambda leaf: np.concatenate([leaf[:1], leaf]), composition.cells)
+    cells.piles[0, 0, 0] = 1
+    params = {"score": np.array([[[2.0, 9]], [[8, 3]]]), "shares": composition.params}
+    masses = np.hstack([np.reshape(score_masses, (2, 1, 1)), composition.masses])
+    return bj.Mixture(family, composition.weights, params, cells, masses=masses)
+
+
+@pytest.mark.slow
+def test_a_composition_in_a_product_answers_as_it_does_alone():
+    alone = with_absence([0.4, 0.6], SHAPES, ABSENCE)
+    product = beside_a_score(alone, [0.1, 0.3])
+    shares = np.array([[0.4, 0.2, 0.3, 0.1], [0.5, 0, 0.3, 0.2], [0, 0.8, 0, 0.2]])
+    found = bj.log_prob(product, np.c_[np.full(3, np.nan), shares])
+    assert_allclose(found, bj.log_prob(alone, shares))
+    assert_allclose(
+        bj.mean(product),
+        np.r_[0.4 * (0.1 + 0.9 * 2 / 11) + 0.6 * (0.3 + 0.7 * 8 / 11), bj.mean(alone)],
+    )
+    assert_allclose(bj.covariance(product)[1:, 1:], bj.covariance(alone))
+
+    draws, x = np.asarray(bj.sample(KEY, product, 200_000)[0]), np.array([[0], [0.3], [0.999]])
+    assert_allclose(draws[:, 1:].sum(axis=1), 1)
+    assert_allclose((draws[:, None] <= x).mean(axis=0), bj.cdf(product, x), atol=0.004)
+    assert_allclose(np.cov(draws.T), bj.covariance(product), atol=0.001)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_product_finds_the_absent_parts_of_its_composition(tmp_path):
+    shapes = np.array([[12, 3, 6, 4], [2, 14, 6, 4]])
+    absence = np.array([[0, 0.3, 0.2, 0], [0, 0.1, 0.4, 0]])
+    rng = np.random.default_rng(0)
+    shares, labels = simulate(rng, shapes, absence, 4000)
+    score = rng.beta(2 + 6 * labels, 9 - 6 * labels)
+    x = np.c_[np.where(rng.random(len(score)) < 0.2, 1, score), shares]
+    family = bj.Product(score=(bj.Beta(), [0]), shares=(bj.Dirichlet(), [1, 2, 3, 4]))
+    result = bj.fit(KEY, x, 2, family=family)
+    assert result.status == bj.Status.CONVERGED
+    assert_allclose(result.mixture.params["shares"], shapes, rtol=0.1)
+    assert_allclose(result.mixture.masses[..., 0], np.c_[[0.2, 0.2], absence], atol=0.03)
+    assert np.isfinite(bj.criteria(result.mixture, x).mml)
+    bj.save(tmp_path / "product.json", result.mixture)
+    jax.tree.map(assert_array_equal, bj.load(tmp_path / "product.json"), result.mixture)

@@ -53,7 +53,9 @@ def test_undetermined_errors_pass_the_check_for_nan():
     mixture = bj.Mixture(bj.BetaBinomial(), [1], [[[3, 1]]])
     with jax.debug_nans(True):
         errors = bj.standard_errors(mixture, [[1, 0]] * 30 + [[0, 1]] * 10)
+        ends = jax.jit(bj.confidence_intervals)(mixture, np.array([[1.0, 0]] * 30 + [[0, 1]] * 10))
     assert np.isinf(errors.params).all()
+    assert np.ravel(ends.concentrations).tolist() == [0, np.inf]
 
 
 @pytest.mark.slow

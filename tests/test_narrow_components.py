@@ -48,6 +48,21 @@ def test_a_sweep_and_a_fit_over_chunks_find_a_narrow_component_beside_a_wide_one
     assert_allclose(traced, bj.log_likelihood(fitted, x[:500]), atol=0.1)
 
 
+@pytest.mark.slow
+@extended
+def test_a_traced_fit_says_when_it_needs_cells():
+    family = bj.Dirichlet()
+    wide = np.random.default_rng(0).dirichlet([5, 3, 4], 4000)
+    narrow = percentages(narrow_mixture(family, 0.005, seed=0), n=4000)
+    batch = np.stack([wide, wide.round(2), record(wide, 5, keep_sums=True), narrow])
+    statuses = jax.jit(jax.vmap(lambda x: bj.fit(KEY, x, 1, family=family).status))(batch)
+    assert statuses.tolist() == [bj.Status.CONVERGED] * 2 + [bj.Status.NEEDS_CELLS] * 2
+    eager = bj.fit(KEY, narrow, 1, family=family).mixture
+    traced = jax.jit(lambda x: bj.fit(KEY, x, 1, family=family, cells=eager.cells))(narrow)
+    assert traced.status == bj.Status.CONVERGED
+    assert_allclose(traced.mixture.params, eager.params, rtol=0.01)
+
+
 def test_the_lattice_rewards_no_component_for_shrinking_inside_a_cell():
     x = np.array([[0.5, 0.3, 0.2]])
     cells = bj.find_cells(

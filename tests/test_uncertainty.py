@@ -81,6 +81,11 @@ def test_means_beyond_the_limit_agree_with_the_whole_matrix(monkeypatch):
     assert_allclose(np.subtract(*found.weights), np.subtract(*exact.weights), 0.03)
     assert_allclose(np.subtract(*found.means), np.subtract(*exact.means), 0.06)
 
+    # Two copies of the best single component are a saddle, where no interval means anything.
+    single = np.array([stats.beta.fit(column, floc=0, fscale=1)[:2] for column in x.T])
+    saddle = mixture.replace(params=np.stack([single, single]))
+    assert np.isnan(bj.confidence_intervals(saddle, x).means).all()
+
 
 @pytest.mark.slow
 def test_the_parametric_bootstrap_has_the_spread_of_the_standard_errors(fitted):

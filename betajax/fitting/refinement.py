@@ -2,14 +2,18 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from betajax.cells import Cells, Encoding
-from betajax.cells.geometry import COARSE_STEP
-from betajax.families.inflated import inflate
+from betajax.cells import Encoding
 from betajax.fitting.inputs import Inputs
+from betajax.fitting.result import FitResult, Status
 from betajax.mixture import Mixture
-from betajax.runtime.tracing import to_host
+from betajax.mixture.forms import public_form
+from betajax.runtime.compiled import program
+from betajax.runtime.tracing import AnyArray, namespace, to_host
 
 _TOLERATED_BIAS = 0.01
 
@@ -17,17 +21,14 @@ _TOLERATED_BIAS = 0.01
 def refine(inputs: Inputs, mixture: Mixture) -> Inputs | None:
     """Return inputs whose cells are all integrated, if that would change the fitted `mixture`."""
     encoder, (cells, flags) = inputs.family.encoder, inputs.encoding
-    if (
-        inputs.scouting
-        or not flags.ties
-        or cells.grid is not None
-        or not _is_biased(inputs, to_host(mixture))
-    ):
+    if inputs.scouting or not flags.ties:
+        return None
+    if not _is_biased(*to_host((public_form(mixture), inputs.batch.weights))):
         return None
     x, weights, cells = to_host((inputs.batch.x, inputs.batch.weights, cells))
     x, weights = x[weights > 0], weights[weights > 0]
-    cells = encoder.with_grid(x, weights, cells)
-    if cells.grid is None or _loses_masses(mixture, cells):
+    before, cells = cells.grid, encoder.with_grid(x, weights, cells)
+    if len(jax.tree.leaves(cells.grid)) <= len(jax.tree.leaves(before)):
         return None
     # The old flags may know of rows that are not here, as in a fit over chunks.
     found, levels = encoder.find_flags(x, cells), encoder.find_levels(x, weights, cells)
@@ -37,21 +38,29 @@ def refine(inputs: Inputs, mixture: Mixture) -> Inputs | None:
     return inputs._replace(encoding=encoding, search_flags=encoder.search_flags(encoding))
 
 
-def _loses_masses(mixture: Mixture, cells: Cells) -> bool:
-    """Tell whether a grid leaves no room for some of the piles, which matter more."""
-    if cells.piles is None:
-        return False
-    return not np.array_equal(inflate(mixture.family).encoder.possible_piles(cells), cells.piles)
+def mark_unrefined(inputs: Inputs, result: FitResult) -> FitResult:
+    """Say in the status of a traced fit, which cannot start again, if it would have to."""
+    if not inputs.encoding.flags.ties:
+        return result
+    mixture, weights = jax.lax.stop_gradient((result.mixture, inputs.batch.weights))
+    return result._replace(status=_status(result.status, mixture, weights))
 
 
-def _is_biased(inputs: Inputs, mixture: Mixture) -> bool:
+@program
+def _status(status: Array, mixture: Mixture, row_weights: Array) -> Array:
+    biased = _is_biased(mixture, row_weights) & (status == int(Status.CONVERGED))
+    return jnp.where(biased, int(Status.NEEDS_CELLS), status)
+
+
+def _is_biased(mixture: Mixture, row_weights: AnyArray) -> AnyArray:
     """Tell whether the approximation may move some shape by more than its sampling error."""
-    if (variances := mixture.family.variances_within_rows(mixture.params)) is None:
-        return False
-    step = mixture.cells.step * mixture.cells.varies
+    family, cells, xp = mixture.family, mixture.cells, namespace(mixture, row_weights)
+    if (variances := family.variances_within_rows(mixture.params)) is None:
+        return np.False_
+    step = xp.where(cells.varies & family.encoder.approximated_columns(cells), cells.step, 0)
     # Rounding adds these shares to the variances. The mean log-density would count each twice, and
     # the term for the slope takes that back only while their sum is small.
-    added = np.where(step > COARSE_STEP, 0, step**2 / 12) / variances
-    widening = 2 * added.max(axis=1) * np.minimum(2 * added.sum(axis=1), 1)
-    bias, counts = widening / (1 + widening), to_host(inputs.batch.weights).sum() * mixture.weights
-    return bool(((bias > _TOLERATED_BIAS) & (bias * np.sqrt(counts) > 2)).any())
+    added = step[None] ** 2 / 12 / variances
+    widening = 2 * added.max(axis=1) * xp.minimum(2 * added.sum(axis=1), 1)
+    bias, counts = widening / (1 + widening), row_weights.sum() * mixture.weights
+    return ((bias > _TOLERATED_BIAS) & (bias * xp.sqrt(counts) > 2)).any()

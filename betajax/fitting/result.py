@@ -38,6 +38,8 @@ class Status(enum.IntEnum):
     """There is more to gain than `tol`, but no step of EM raised the objective."""
     SEPARATED = 5
     """A regression's likelihood rises as some coefficients grow without bound."""
+    NEEDS_CELLS = 6
+    """A traced fit met rounding that biases its shapes. Give it the `cells` of an eager fit."""
 
 
 class FitResult(NamedTuple):

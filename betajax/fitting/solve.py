@@ -25,7 +25,7 @@ from betajax.fitting.point_masses import (
     with_masses,
 )
 from betajax.fitting.problem import Problem, encode
-from betajax.fitting.refinement import refine
+from betajax.fitting.refinement import mark_unrefined, refine
 from betajax.fitting.result import FitResult, finalise, publish, trim
 from betajax.fitting.search.relabelling import contradicts_labels
 from betajax.fitting.search.stages import search
@@ -82,7 +82,8 @@ def solve_inputs(key: Array, inputs: Inputs, callback: Callback | None) -> FitRe
     # In lockstep a batch costs its slowest member at every stage, which a CPU cannot win back.
     one_by_one = jax.default_backend() == "cpu" and inputs.placement.mesh is None
     solve_whole = _solve_by_member if one_by_one else _solve_whole
-    return publish(attach_derivatives(solve_whole(key, jax.lax.stop_gradient(inputs)), inputs))
+    result = attach_derivatives(solve_whole(key, jax.lax.stop_gradient(inputs)), inputs)
+    return mark_unrefined(inputs, publish(result))
 
 
 def solve_as_given(key: Array, inputs: Inputs) -> FitResult:

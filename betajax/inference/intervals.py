@@ -19,6 +19,7 @@ from betajax.inference.standard_errors import (
     Effects,
     count_coordinates,
     effects_on,
+    no_error,
     read_model,
 )
 from betajax.inference.wide_errors import errors_by_component
@@ -112,18 +113,18 @@ def intervals_and_errors(
     if np.ndim(level) or not 0 < level < 1:
         raise ValueError(f"level must be one number between 0 and 1; got {level!r}.")
     inputs, k = read_model(mixture, x, options), mixture.n_components
-    chosen = np.arange(mixture.n_columns)
+    chosen, unknown = np.arange(mixture.n_columns), no_error(inputs)
     if columns is not None:
         chosen = np.array([as_index("columns", j, len(chosen)) for j in np.ravel(columns)], int)
     if count_coordinates(mixture) > MAX_PARAMETERS:
-        (estimates, errors), covariance = to_host(_wide(inputs, chosen)), None
+        (estimates, errors), covariance = to_host(_wide(inputs, chosen, unknown)), None
     else:
         estimates, effects = to_host(_linearise(inputs, chosen))
         estimates = _in_use(estimates, k, axis=0)
         effects = effects._replace(changes=_in_use(effects.changes, k, axis=1))
-        errors = effects.errors(np.nan)
+        errors = effects.errors(unknown)
         parameters = [effects.changes.get(name) for name in ("weights", "params", "masses")]
-        covariance = effects._replace(changes=parameters).covariance()
+        covariance = effects._replace(changes=parameters).covariance(unknown)
     ranges, z = _ranges(mixture, chosen), statistics.NormalDist().inv_cdf((1 + float(level)) / 2)
 
     def ends(name: str) -> Pair:
@@ -160,12 +161,12 @@ def _linearise(inputs: ModelInputs, columns: Array) -> tuple[dict[str, PyTree], 
 
 
 @program
-def _wide(inputs: ModelInputs, columns: Array) -> list[dict[str, Array]]:
+def _wide(inputs: ModelInputs, columns: Array, unknown: Array) -> list[dict[str, Array]]:
     def table(mixture: Mixture) -> Array:
         found = _estimates(mixture, columns)
         return jnp.column_stack([found["weights"], found["means"]])
 
-    both = table(public_form(inputs.mixture)), errors_by_component(table, inputs)
+    both = table(public_form(inputs.mixture)), errors_by_component(table, inputs, unknown)
     return [{"weights": each[:, 0], "means": each[:, 1:]} for each in both]
 
 
@@ -208,7 +209,7 @@ def _move(value: AnyArray, change: AnyArray, low: AnyArray, high: AnyArray) -> A
     else:
         high = xp.asarray(high).astype(value.dtype)
         below, above = value - low, high - value
-        logit = xp.log(below / above) + change / below + change / above
+        logit = xp.log(below / above) + change * (1 / below + 1 / above)
         # A value on a limit has no logit.
         inside = (below > 0) & (above > 0)
         moved = xp.where(inside, low + (high - low) / (1 + xp.exp(-logit)), value + change)

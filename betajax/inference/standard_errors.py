@@ -24,7 +24,7 @@ MAX_PARAMETERS = 2_000
 """The information matrix costs one pass over the data for each parameter."""
 FLAT = 0.01
 """A direction with less information, or an error above 10 on the log scale, is not identified."""
-_SADDLE = 1.0
+SADDLE = 1.0
 """More negative information than this shows that the mixture is not at a maximum."""
 
 
@@ -54,14 +54,14 @@ class Effects(NamedTuple):
 
         return jax.tree.map(error, self.changes)
 
-    def covariance(self) -> AnyArray:
-        """Return the covariance matrix of the flattened values, with NaN where one has no error."""
+    def covariance(self, unknown: AnyArray) -> AnyArray:
+        """Return the flattened values' covariance matrix, `unknown` where one has no error."""
         xp, leaves = namespace(self), jax.tree.leaves(self.changes)
         changes = xp.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])
-        known = xp.isfinite(self._replace(changes=changes).errors(np.nan))
+        known = xp.isfinite(self._replace(changes=changes).errors(unknown))
         firm = where_leading(self.flat, 0, changes)
         with jax.default_matmul_precision("highest"):
-            return xp.where(known[:, None] & known[None], firm.T @ firm, np.nan)
+            return xp.where(known[:, None] & known[None], firm.T @ firm, unknown)
 
 
 def count_coordinates(mixture: Mixture) -> int:
@@ -113,10 +113,13 @@ def standard_errors(
             f"limited to {MAX_PARAMETERS:,}. confidence_intervals still covers its weights and "
             "means, and bootstrap covers the rest."
         )
-    # A check for NaN would take an undetermined error for a fault.
-    unknown = np.array(np.inf if jax.config.jax_debug_nans else np.nan, inputs.unit.dtype)
-    errors, k = _standard_errors(inputs, unknown), mixture.n_components
+    errors, k = _standard_errors(inputs, no_error(inputs)), mixture.n_components
     return errors if inputs.mixture.n_components == k else first_components(errors, k)
+
+
+def no_error(inputs: ModelInputs) -> np.ndarray:
+    """Return what marks an undetermined error. A check for NaN would take NaN for a fault."""
+    return np.array(np.inf if jax.config.jax_debug_nans else np.nan, inputs.unit.dtype)
 
 
 def read_model(mixture: Mixture, x: Any, options: ModelOptions) -> ModelInputs:
@@ -180,7 +183,7 @@ def _one_sigma_moves(information: Array) -> tuple[Array, Array, Array]:
     lengths = (moves**2).sum(axis=1)
     noise = 100 * float(np.finfo(information.dtype).eps)
     least = jnp.maximum(FLAT * lengths, noise)
-    at_maximum = (curvatures > -jnp.maximum(_SADDLE * lengths, 10 * noise)).all()
+    at_maximum = (curvatures > -jnp.maximum(SADDLE * lengths, 10 * noise)).all()
     return (
         moves * jax.lax.rsqrt(jnp.maximum(curvatures, least))[:, None],
         curvatures < least,

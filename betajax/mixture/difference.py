@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
@@ -19,6 +18,7 @@ from betajax.runtime.arrays import normalise, take
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import certainly
 from betajax.special.arguments import common_dtype
+from betajax.special.bisection import rising_root
 from betajax.special.precision import Precise, locate
 
 _POINTS_AT_ONCE = 64
@@ -121,19 +121,6 @@ def _cdf(x: Margin, y: Margin, bounds: Array, margin: Array) -> Array:
 
 
 def _invert(cdf: Callable[[Array], Array], p: Array, least: Array, most: Array) -> Array:
-    """Find a quantile by bisection, which also finds a jump, and differentiate it implicitly."""
-
-    def bisect(excess: Callable[[Array], Array], _: Array) -> Array:
-        def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (bracket[0] + bracket[1]) / 2
-            short = excess(middle) < 0
-            return jnp.where(short, middle, bracket[0]), jnp.where(short, bracket[1], middle)
-
-        return jax.lax.fori_loop(0, np.finfo(p.dtype).nmant + 8, halve, (least, most))[1]
-
-    def divide(slope: Callable[[Array], Array], change: Array) -> Array:
-        density = slope(jnp.ones_like(least))
-        return change / jnp.where(density > 0, density, jnp.inf)
-
-    root = jax.lax.custom_root(lambda margin: cdf(margin) - p, least, bisect, divide)
+    """Find a quantile. The probabilities 0 and 1 give the ends of the range."""
+    root = rising_root(lambda margin: cdf(margin) - p, least, most)
     return jnp.where(p == 0, least, jnp.where(p == 1, most, root))

@@ -26,7 +26,7 @@ from betajax.families.core.continuous import Natural
 from betajax.families.core.layouts import fitted_groups
 from betajax.families.inflated import Inflated
 from betajax.families.protocols import Costs, Family, GradientStep, Prior, SearchHints
-from betajax.runtime.tracing import AnyArray, PyTree
+from betajax.runtime.tracing import AnyArray, PyTree, namespace
 
 DEPENDENCES = ("none", "shared", "full")
 
@@ -207,10 +207,10 @@ class CopulaBeta(Family):
         """Tell in which rounded columns some component is only a few steps wide."""
         return has_narrow_component(params.shapes, cells)
 
-    def variances_within_rows(self, params: CopulaParams) -> np.ndarray | None:
+    def variances_within_rows(self, params: CopulaParams) -> AnyArray | None:
         """Shrink each margin's variance as the other scores shrink that of its score."""
-        precisions = np.linalg.inv(params.correlation).diagonal(axis1=1, axis2=2)
-        return beta_variances(np.maximum(params.shapes, 1)) / precisions
+        precisions = namespace(params).linalg.inv(params.correlation).diagonal(axis1=1, axis2=2)
+        return beta_variances(params.shapes.clip(1)) / precisions
 
     def averaged(self) -> Family:
         """Return the form that maximises the lower bound."""

@@ -5,7 +5,6 @@ logit of x, where both tails are nearly straight and a root close to either end 
 """
 
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from betajax.runtime.arrays import normalise, take
+from betajax.special.bisection import rising_root
 from betajax.special.elementwise import blockwise
 from betajax.special.incomplete import log_tail, orient
 from betajax.special.kernel import log_kernel
@@ -163,16 +163,4 @@ def beta_crossing_logits(weights: Array, shapes: Array) -> tuple[Array, Array]:
 
     ends = centres[:-1], centres[1:]
     exists = (lead(ends[0]) >= 0) & (lead(ends[1]) <= 0) & (ends[0] < ends[1]) & in_use[1:]
-
-    def bisect(function: Callable[[Array], Array], _: Array) -> Array:
-        def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (bracket[0] + bracket[1]) / 2
-            ahead = function(middle) > 0
-            return jnp.where(ahead, middle, bracket[0]), jnp.where(ahead, bracket[1], middle)
-
-        return jax.lax.fori_loop(0, 64, halve, ends)[0]
-
-    def divide(slope: Callable[[Array], Array], change: Array) -> Array:
-        return change / jnp.where(exists, slope(jnp.ones_like(ends[0])), 1)
-
-    return jax.lax.custom_root(lead, ends[0], bisect, divide), exists
+    return rising_root(lambda logit: -lead(logit), *ends), exists

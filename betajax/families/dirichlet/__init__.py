@@ -80,6 +80,10 @@ class DirichletEncoder(JointEncoder):
         cells = cells._replace(constant=namespace(cells).where(absent, cells.constant, 0))
         return cells._replace(grid=_find_grid(x, repeats, cells, lattice.MAX_STEPS))
 
+    def approximated_columns(self, cells: Cells) -> AnyArray:
+        """Include the coarse columns."""
+        return np.full(len(cells.step), cells.grid is None)
+
     def with_grid(self, x: np.ndarray, weights: np.ndarray, cells: Cells) -> Cells:
         """Find a grid of any step."""
         return cells._replace(grid=_find_grid(x, weights, cells, np.inf))
@@ -295,9 +299,9 @@ class Dirichlet(JointFamily):
         """Return the form in which parts may be absent."""
         return AbsentParts(self, dependent=False)
 
-    def variances_within_rows(self, params: np.ndarray) -> np.ndarray:
+    def variances_within_rows(self, params: AnyArray) -> AnyArray:
         """Return those of the margins."""
-        return beta_variances(np.maximum(against_the_rest(params), 1))
+        return beta_variances(against_the_rest(params).clip(1))
 
     def log_pooling(self, absent: Array, present: Array) -> Array:
         """Return the normaliser of the one part that the missing ones make together."""

@@ -17,9 +17,10 @@ from betajax.cells import Cells, Encoding
 from betajax.data.batch import DataFlags
 from betajax.families.core.edge_integral import log_edge_integral
 from betajax.families.core.joint import JointFeatures
-from betajax.families.core.marked_rows import on_marked_rows, zero_unless
+from betajax.families.core.marked_rows import on_marked_rows
 from betajax.families.dirichlet import lattice
 from betajax.families.dirichlet.absent_moments import AbsentMoments
+from betajax.families.dirichlet.readings import Absence
 from betajax.families.inflated import NO_MASS, Inflated, WithMasses, masses_at_mode
 from betajax.families.inflated.encoder import InflatedEncoder
 from betajax.families.protocols import ExactStep, GradientStep
@@ -27,8 +28,6 @@ from betajax.runtime.arrays import dot, normalise
 from betajax.runtime.tracing import AnyArray, PyTree, namespace
 from betajax.special.gamma import digamma, lgamma, log_normaliser, log_rising
 
-_MOST_ON_GRID = 8
-"""On a coarse grid every pattern of absence is integrated, so only so many parts may be absent."""
 _UNLIKELY = 1e-5
 """A smaller probability that is found as a remainder is lost in rounding error."""
 
@@ -65,8 +64,6 @@ class AbsentEncoder(InflatedEncoder):
         xp = namespace(cells)
         widths = xp.where(cells.has_pile & (cells.piles[..., 0] == 0), cells.piles[..., 1], 0)
         widths = widths.max(axis=-1, keepdims=True)
-        if cells.grid is not None:
-            widths = xp.where((widths > 0).cumsum(axis=-2) <= _MOST_ON_GRID, widths, 0)
         return xp.stack([0 * widths, widths], axis=-1)
 
     def flags_with_piles(self, flags: DataFlags) -> DataFlags:
@@ -81,7 +78,10 @@ class AbsentEncoder(InflatedEncoder):
         """Return the base features, and what each value may stand for."""
         (base, offsets), logs = self.base.features(x, encoding), self.base.logs(x.T, encoding)
         cells, missing = encoding.cells, jnp.isnan(x.T) & encoding.flags.missing
-        piled, pooled = logs.edges & cells.has_pile, missing & cells.varies[:, None] & ~logs.edges
+        piled, pooled = (
+            logs.edges & cells.has_pile[:, :1],
+            missing & cells.varies[:, None] & ~logs.edges,
+        )
         # Shares that were rounded separately leave a remainder even if no other part is present.
         variance = (x > 0).sum(axis=1, dtype=x.dtype) * cells.step.max() ** 2 / 12
         spread = jnp.sqrt(jnp.where(variance > 0, variance, 1))
@@ -129,8 +129,8 @@ class AbsentParts(Inflated):
         return _Terms(
             self.base.coefficients(natural.base, encoding),
             shapes,
-            jnp.where(cells.has_pile.T, natural.masses[..., 0], NO_MASS),
-            natural.masses[..., 1],
+            jnp.where(cells.has_pile[None, :, 0], natural.masses[..., 0], NO_MASS),
+            natural.masses[..., -1],
             log_edge_integral(a, b, widths[None]) - lgamma(a),
             a * widths[None] / (a + 1 + b * widths[None]),
             log_rising(b, a),
@@ -143,15 +143,16 @@ class AbsentParts(Inflated):
         if isinstance(base, JointFeatures):
             base, grid = base._replace(wide_cells=None), base.wide_cells
         total = self.base.log_densities(terms.base, base)
-        shares = ~(features.piled | features.pooled)
-        change = dot(terms.present, shares.astype(total.dtype))
+        change = dot(terms.present, (~(features.piled | features.pooled)).astype(total.dtype))
         rows = features._replace(base=None)
         change += _log_zeros(terms, rows, total)
         if getattr(base, "missing", None) is not None:
             incomplete = features.pooled.any(axis=0)
             change += on_marked_rows(lambda rows: _log_pooled(terms, rows), incomplete, rows, total)
         if grid is not None:
-            on_grid = _log_on_grid(terms, shares, grid, total)
+            absence = Absence(terms.absent, terms.present)
+            on_grid = lattice.log_cell_densities(terms.shapes, grid, total, absence)
+            on_grid += log_normaliser(terms.shapes)[:, None]
             change = jnp.where(grid.marked[None], on_grid, change)
         nothing = jnp.where(terms.cells.varies[None], terms.absent, 0).sum(axis=1, keepdims=True)
         return total + change - jnp.log(-jnp.expm1(jnp.minimum(nothing, -_UNLIKELY)))
@@ -250,26 +251,3 @@ def _log_pooled(terms: _Terms, rows: AbsentFeatures) -> Array:
     by_rounding = jnp.where(recorded > 0, by_rounding, -jnp.inf)
     readings = jnp.hstack([log_weights + log_densities, by_rounding])
     return jax.nn.logsumexp(readings - log_densities[:, :1], axis=1)
-
-
-def _log_on_grid(terms: _Terms, shares: Array, grid: lattice.GridRows, like: Array) -> Array:
-    """Sum over the patterns of absence on the lattice, and undo the normaliser, (K, B)."""
-    has_pile, log_steps = terms.cells.has_pile[:, 0], jnp.log(terms.cells.grid[0])
-    bits = jnp.where(has_pile, 1 << (has_pile.cumsum(dtype=jnp.int32) - 1).clip(0), 0)
-
-    def read(pattern: Array) -> Array:
-        absent = (pattern & bits) > 0
-        fits = grid.marked & ~(shares & absent[:, None]).any(axis=0)
-        fits &= pattern <= bits.sum(dtype=bits.dtype)
-
-        def integrate() -> Array:
-            shapes = jnp.where(absent[None], 0, terms.shapes)
-            prior = jnp.where(absent[None], terms.absent + log_steps, terms.present).sum(axis=1)
-            rows = grid._replace(marked=fits)
-            return prior[:, None] + lattice.log_cell_densities(shapes, rows, like)
-
-        return jnp.where(fits[None], zero_unless(fits.any(), integrate, like), NO_MASS)
-
-    patterns = np.arange(2 ** min(len(has_pile), _MOST_ON_GRID), dtype=np.int32)
-    readings = jax.nn.logsumexp(jax.lax.map(read, patterns), axis=0)
-    return log_normaliser(terms.shapes)[:, None] + readings

@@ -6,7 +6,8 @@ in a box is then a convolution, so the work grows only with the square of the nu
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,8 @@ from jax import Array
 
 from betajax.cells import Encoding
 from betajax.data.batch import DataFlags
-from betajax.families.core.marked_rows import on_marked_rows
+from betajax.families.core.marked_rows import on_marked_rows, zero_unless
+from betajax.families.dirichlet.readings import Absence, sum_rule
 from betajax.runtime.arrays import dot
 from betajax.runtime.tracing import AnyArray
 from betajax.special.gamma import HALF_LOG_TWO_PI, stirling_remainder
@@ -32,6 +34,8 @@ _TOLERANCE = 0.02
 _CHUNK_SIZE = 2**19
 _SUMMED_NODES = 256
 _NOTHING = -1e30
+_MOST_LISTED = 8
+"""A row's missing parts beyond so many count with their expected shapes."""
 
 
 class Boxes(NamedTuple):
@@ -109,7 +113,9 @@ def _boxes(size: int, dtype: np.dtype, closed: Array | None = None, spread: floa
     return Boxes(jnp.array(places), jnp.array(np.array(masks).T, dtype), jnp.stack(signs), window)
 
 
-def log_cell_densities(shapes: Array, rows: GridRows, like: Array) -> Array:
+def log_cell_densities(
+    shapes: Array, rows: GridRows, like: Array, absence: Absence | None = None
+) -> Array:
     """Return each marked row's log cell probability over a step's volume, (K, B). Others get 0."""
     size, (k, d) = len(rows.boxes.masks) - 1, shapes.shape
     fine = rows.flags.wide and not rows.flags.few_levels
@@ -117,18 +123,23 @@ def log_cell_densities(shapes: Array, rows: GridRows, like: Array) -> Array:
     whole = rows.n_nodes.astype(shapes.dtype)
     # The lattice cannot show a narrower component, and the sums would underflow for one.
     shapes *= jnp.minimum(whole**2 / 4 / shapes.sum(axis=1, keepdims=True), 1)
+    expected = shapes if absence is None else shapes * jnp.exp(absence.present)
     # The parts are Gamma variables, given their sum. Any rate would do, and this centres the sum.
-    total, used = shapes.sum(axis=1, keepdims=True), shapes.T[..., None] > 0
-    rate, own = total / whole, jnp.where(used, shapes.T[..., None], 1)
-    excess, log_steps = _log_excess(own, rate[None]), jnp.log(whole / size)
+    total, used = expected.sum(axis=1, keepdims=True), shapes.T[..., None] > 0
+    usual_rate, own = total / whole, jnp.where(used, shapes.T[..., None], 1)
+    excess, log_steps = _log_excess(own, usual_rate[None]), jnp.log(whole / size)
     constant = (used.sum(axis=0, dtype=shapes.dtype) - 1) * log_steps
-    constant -= _log_gamma_density(total, rate, whole)
 
-    def weigh(nodes: Array, present: Array, boxes: Boxes) -> tuple[Array, Array]:
+    def weigh(nodes: Array, recorded: Array, boxes: Boxes, rate: Array) -> tuple[Array, Array]:
         """Return the weights in the windows, (d, W, K, B), and the log of their scale, (K, B)."""
-        nodes = nodes[:, None, None] + boxes.window[None, :, None, None]
+        zeros, nodes = nodes == 0, nodes[:, None, None] + boxes.window[None, :, None, None]
         logs = _log_weights(own[:, None], rate[None, None], nodes) - excess[:, None]
-        logs = jnp.where(present[:, None], logs, jnp.where(nodes == 0, 0, _NOTHING))
+        if absence is not None:
+            absent, present = (each.T[:, None, :, None] for each in absence)
+            absent = jnp.where(zeros[:, None, None] & (nodes == 0), absent, _NOTHING)
+            logs = jnp.logaddexp(logs + present, absent)
+        counted = (used & recorded[:, None])[:, None]
+        logs = jnp.where(counted, logs, jnp.where(nodes == 0, 0, _NOTHING))
         tops = jax.lax.stop_gradient(logs.max(axis=1))
         return jnp.exp(logs - tops[:, None]), tops.sum(axis=0)
 
@@ -137,31 +148,78 @@ def log_cell_densities(shapes: Array, rows: GridRows, like: Array) -> Array:
         corners = boxes.window[boxes.places[0]]
         return rows.n_nodes - nodes.sum(axis=0, dtype=jnp.int32)[None] - d * corners[:, None]
 
+    def given_sum(
+        at_rate: Callable[[Array], Array], nodes: Array, zeros: Array, pooled: Any
+    ) -> Array:
+        """Condition on the sum of the Gamma variables, given the log weights `at_rate`."""
+        if absence is None:
+            return constant + at_rate(usual_rate) - _log_gamma_density(total, usual_rate, whole)
+        others = dot(shapes, (nodes > 0).astype(shapes.dtype)) + pooled
+        zeros &= used[:, 0, :]
+        own_total, sums, log_weights = sum_rule(shapes, absence, zeros, others, size / whole / 2)
+        log_weights -= _log_gamma_density(own_total[None], sums / whole, whole)
+        return constant + jax.nn.logsumexp(log_weights + jax.lax.map(at_rate, sums / whole), axis=0)
+
     def complete(nodes: Array) -> Array:
-        (weights, scale), left = weigh(nodes, used, rows.boxes), left_over(nodes, rows.boxes)
-        if normal:
-            logs = _log_normal_sums(weights, rows.boxes, left[None])[0]
-            top = jax.lax.stop_gradient(logs.max(axis=0))
-            boxes, scale = jnp.exp(logs - top[None]), scale + top
-        else:
-            boxes = _weigh_sum(_in_boxes(weights, rows.boxes), left)
-        cells = dot(rows.boxes.signs, boxes.reshape(len(boxes), -1)).reshape(boxes.shape[1:])
-        return constant + scale + _floored_log(cells)
+        left = left_over(nodes, rows.boxes)
+
+        def at_rate(rate: Array) -> Array:
+            weights, scale = weigh(nodes, used[:, 0], rows.boxes, rate)
+            if normal:
+                logs = _log_normal_sums(weights, rows.boxes, left[None])[0]
+                top = jax.lax.stop_gradient(logs.max(axis=0))
+                boxes, scale = jnp.exp(logs - top[None]), scale + top
+            else:
+                boxes = _weigh_sum(_in_boxes(weights, rows.boxes), left)
+            cells = dot(rows.boxes.signs, boxes.reshape(len(boxes), -1)).reshape(boxes.shape[1:])
+            return scale + _floored_log(cells)
+
+        return given_sum(at_rate, nodes, nodes == 0, 0)
+
+    def with_pooled(nodes: Array, missing: Array, pooled: Array) -> Array:
+        """Let the missing parts make one of this shape, which takes up what the others leave."""
+        box, rises = _boxes(size, shapes.dtype), _count(d * size + 1)[:, None, None]
+        left, shape = left_over(nodes, box)[None] - rises, jnp.where(pooled > 0, pooled, 1)
+
+        def at_rate(rate: Array) -> Array:
+            weights, scale = weigh(nodes, ~missing, box, rate)
+            if normal:
+                logs = _log_normal_sums(weights, box, rises)
+            else:
+                sums = _convolve_all(_in_boxes(weights, box))
+                logs = jnp.where(sums > 0, _floored_log(sums), _NOTHING)
+            rest = (
+                _log_weights(shape[None], rate[None], left) - _log_excess(shape, usual_rate)[None]
+            )
+            rest = jnp.where(pooled[None] > 0, rest, jnp.where(left == 0, 0, _NOTHING))
+            return scale + jnp.maximum(jax.nn.logsumexp(logs[:, 0] + rest, axis=0), -1e4)
+
+        n_missing = missing.sum(axis=0, dtype=shapes.dtype, keepdims=True)
+        return (
+            given_sum(at_rate, nodes, (nodes == 0) & ~missing, pooled) + (1 - n_missing) * log_steps
+        )
 
     def incomplete(chunk: tuple[Array, Array]) -> Array:
-        # The missing parts make one, which takes up the rest wherever the others lie.
-        (nodes, missing), box = chunk, _boxes(size, shapes.dtype)
-        weights, scale = weigh(nodes, used & ~missing[:, None], box)
-        rises, marks = _count(d * size + 1)[:, None, None], missing.astype(shapes.dtype)
-        if normal:
-            logs = _log_normal_sums(weights, box, rises)
-        else:
-            sums = _convolve_all(_in_boxes(weights, box))
-            logs = jnp.where(sums > 0, _floored_log(sums), _NOTHING)
-        pooled = jnp.where(missing.any(axis=0)[None], dot(shapes, marks), 1)
-        rest = _log_weights(pooled[None], rate[None], left_over(nodes, box)[None] - rises)
-        scale += (1 - marks.sum(axis=0)[None]) * log_steps - _log_excess(pooled, rate)
-        return constant + scale + jnp.maximum(jax.nn.logsumexp(logs[:, 0] + rest, axis=0), -1e4)
+        nodes, missing = chunk
+
+        def add_up(by_part: Array, marks: Array) -> Array:
+            return dot(by_part, marks.astype(shapes.dtype))
+
+        if absence is None:
+            return with_pooled(nodes, missing, add_up(shapes, missing))
+        doubtful = missing & (absence.present < 0).any(axis=0)[:, None]
+        ranks = doubtful.cumsum(axis=0, dtype=jnp.int32) - 1
+        listed = doubtful & (ranks < _MOST_LISTED)
+        bits = jnp.where(listed, 1 << ranks.clip(0, _MOST_LISTED), 0)
+
+        def read(pattern: Array) -> Array:
+            absent, fits = (pattern & bits) > 0, pattern <= bits.sum(axis=0, dtype=bits.dtype)
+            prior = add_up(absence.absent, absent) + add_up(absence.present, listed & ~absent)
+            pooled = add_up(shapes, listed & ~absent) + add_up(expected, missing & ~listed)
+            logs = zero_unless(fits.any(), lambda: with_pooled(nodes, missing, pooled), prior)
+            return jnp.where(fits[None], prior + logs, _NOTHING)
+
+        return jax.nn.logsumexp(jax.lax.map(read, _count(2 ** min(d, _MOST_LISTED))), axis=0)
 
     most = max(_CHUNK_SIZE // (k * d * (4 * size if normal else d * rows.boxes.masks.size)), 4)
     if rows.missing is None:

@@ -60,6 +60,7 @@ class Inflated(Wrapper):
     dependent: bool
 
     moments: ClassVar[type[PiledMoments]] = PiledMoments
+    cost_type: ClassVar[type[InflatedCosts]] = InflatedCosts
     step_rule = property(lambda self: self.base.step_rule)  # type: ignore[assignment]
 
     @property
@@ -187,7 +188,7 @@ class Inflated(Wrapper):
 
     def costs(self, params: WithMasses, encoding: Encoding) -> Costs:
         """Charge for the masses too."""
-        return InflatedCosts(self, params, encoding, self.base.costs(params.base, encoding))
+        return self.cost_type(self, params, encoding, self.base.costs(params.base, encoding))
 
 
 def inflate(family: Family) -> Inflated:

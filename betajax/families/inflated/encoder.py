@@ -76,10 +76,12 @@ class InflatedEncoder(Encoder):
 
     def features(self, x: Array, encoding: Encoding) -> tuple[InflatedFeatures, Array]:
         """Return the features of the other values, and the kind of each value."""
-        cells, hidden = encoding.cells, hide_piles(x, encoding.cells)
-        marks = on_piles(x.T, cells)
+        # The parts of a composition look after their own masses.
+        cells, alone = encoding.cells, self.base.free_ranges(x.shape[1])[:, None]
+        marks = on_piles(x.T, cells) & alone[..., None]
         piled, n_piles = marks.any(axis=1), marks.shape[1]
-        others = n_piles + (jnp.isnan(x.T) | ~cells.varies[:, None]).astype(jnp.int32)
+        hidden = jnp.where(piled.T, jnp.nan, x)
+        others = n_piles + (jnp.isnan(x.T) | ~cells.varies[:, None] | ~alone).astype(jnp.int32)
         kinds = jnp.where(piled, jax.lax.argmax(marks, 1, jnp.int32), others)
         log_volumes = jnp.where(piled, jnp.log(cells.span)[:, None], 0).sum(axis=0)
         rows = jnp.vstack([hidden, x]) if self.dependent else hidden

@@ -223,9 +223,9 @@ class MultivariateBeta(JointFamily):
             return total
         return total + wide_cells.integrate_wide_cells(shapes, table, features.absent, wide, like)
 
-    def variances_within_rows(self, params: np.ndarray) -> np.ndarray:
+    def variances_within_rows(self, params: AnyArray) -> AnyArray:
         """Allow for what the other columns show of G₀."""
-        shapes = np.maximum(params, 1)
+        shapes = params.clip(1)
         own, total = shapes[:, :-1], shapes.sum(axis=1, keepdims=True)
         means = own / (own + shapes[:, -1:])
         return (means * (1 - means)) ** 2 * (1 / own + 1 / (total - own))

@@ -15,6 +15,7 @@ from betajax.cells import Cells, Encoding
 from betajax.data.batch import DataFlags
 from betajax.families.core.continuous import Natural
 from betajax.families.inflated import Inflated
+from betajax.families.product.absent import AbsentGroups
 from betajax.families.product.encoder import ProductEncoder
 from betajax.families.product.parts import Part, join, join_rows, table_order
 from betajax.families.protocols import (
@@ -229,17 +230,21 @@ class Product(Family):
 
         return join(self.parts, [*self._each(ask, params).values()], axis=0)
 
-    def variances_within_rows(self, params: ByPart) -> np.ndarray | None:
+    def variances_within_rows(self, params: ByPart) -> AnyArray | None:
         """Gather those of the parts. A part that needs none has infinite ones."""
         found = self._each(lambda p, own: p.family.variances_within_rows(own), params)
         if all(variances is None for variances in found.values()):
             return None
-        size = len(jax.tree.leaves(params)[0])
-        unneeded = {part.name: np.full((size, len(part.columns)), np.inf) for part in self.parts}
+        like = jax.tree.leaves(params)[0]
+        unneeded = {
+            p.name: np.full((len(like), len(p.columns)), np.inf, like.dtype) for p in self.parts
+        }
         return join(self.parts, [unneeded[k] if v is None else v for k, v in found.items()])
 
     def inflated(self) -> Inflated | None:
         """Return the form with point masses, in which a piled value says nothing about others."""
+        if any(part.is_composition for part in self.parts):
+            return AbsentGroups(self, dependent=False)
         width = sum(len(part.columns) for part in self.parts)
         return Inflated(self, dependent=False) if self.encoder.may_pile(width).any() else None
 

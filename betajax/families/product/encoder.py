@@ -76,8 +76,16 @@ class ProductEncoder(Encoder):
         return join(self.parts, pieces, axis=0)
 
     def may_pile(self, n_columns: int) -> np.ndarray:
-        """Allow piles in the columns whose margins are Betas of their own."""
-        return self.free_ranges(n_columns)
+        """Allow piles in the columns of measurements and of compositions."""
+        pieces = [np.full(len(p.columns), p.is_composition) for p in self.parts]
+        return self.free_ranges(n_columns) | join(self.parts, pieces, axis=0)
+
+    def approximated_columns(self, cells: Cells) -> AnyArray:
+        """Ask each part."""
+        pieces = [
+            p.encoder.approximated_columns(p.cells(cells)).repeat(p.stride) for p in self.parts
+        ]
+        return join(self.parts, pieces, axis=0)
 
     def find_cells(
         self, x: AnyArray, repeats: AnyArray | None, cells: Cells, resolution: AnyArray | None
@@ -125,7 +133,7 @@ class ProductEncoder(Encoder):
         own |= {
             p.name: p.encoder.with_missing(own[p.name]) for p in self.parts if own[p.name].piled
         }
-        return _replace_parts(dataclasses.replace(flags, missing=True), own)
+        return replace_parts(dataclasses.replace(flags, missing=True), own)
 
     def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> PyTree:
         """Find those of each part."""
@@ -139,7 +147,7 @@ class ProductEncoder(Encoder):
         if all(flags is None for flags in found.values()):
             return None
         own = {p.name: found[p.name] or p.flags(encoding.flags) for p in self.parts}
-        return _replace_parts(encoding.flags, own)
+        return replace_parts(encoding.flags, own)
 
     def features(self, x: Array, encoding: Encoding) -> tuple[PyTree, Array]:
         """Return the parts' features, and the sum of their offsets."""
@@ -186,7 +194,8 @@ def _of_whole(parts: dict[str, DataFlags]) -> DataFlags:
     return DataFlags(edges, missing, ties, wide=True, parts=parts)
 
 
-def _replace_parts(flags: DataFlags, parts: dict[str, DataFlags]) -> DataFlags:
+def replace_parts(flags: DataFlags, parts: dict[str, DataFlags]) -> DataFlags:
+    """Return the `flags` of a table, with new ones for its `parts`."""
     levels = {name: own.levels for name, own in parts.items()}
     parts = {name: own.with_levels(None) for name, own in parts.items()}
     return dataclasses.replace(flags, parts=parts, levels=levels)

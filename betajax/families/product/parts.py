@@ -10,6 +10,7 @@ from betajax.cells import Cells, Encoding, plain_cells
 from betajax.data.batch import DataFlags
 from betajax.families.categorical import CategoricalEncoder
 from betajax.families.counts.encoders import CountEncoder, PairEncoder
+from betajax.families.dirichlet import DirichletEncoder
 from betajax.families.protocols import Encoder, Family
 from betajax.runtime.static import Static
 from betajax.runtime.tracing import AnyArray, namespace
@@ -37,6 +38,11 @@ class Part(Static):
     def has_trials(self) -> bool:
         """Whether the columns hold counts."""
         return isinstance(self.encoder, CountEncoder)
+
+    @property
+    def is_composition(self) -> bool:
+        """Whether the columns are the parts of a whole."""
+        return isinstance(self.encoder, DirichletEncoder)
 
     @property
     def own(self) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
+from betajax.cells.geometry import COARSE_STEP
 from betajax.cells.repeats import merge_repeats
 from betajax.data.batch import Batch, DataFlags
 from betajax.data.tables import is_sparse
@@ -81,6 +82,10 @@ class Encoder(Static, abc.ABC):
     def with_fractions(self, x: np.ndarray, repeats: np.ndarray | None, cells: Cells) -> Cells:
         """Return `cells` in which any columns of fractions k/n with varying n are coarsened."""
         return cells
+
+    def approximated_columns(self, cells: Cells) -> AnyArray:
+        """Tell which columns, (d,), have cells that only a `grid` would have integrated."""
+        return (cells.step <= COARSE_STEP) & (cells.grid is None)
 
     def with_grid(self, x: np.ndarray, weights: np.ndarray, cells: Cells) -> Cells:
         """Return `cells` with the `grid` that makes the family integrate over all rounded cells."""

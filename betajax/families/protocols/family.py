@@ -5,7 +5,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
@@ -107,8 +106,8 @@ class Family(Static, Parametrisation, Moments):
         """Tell in which columns, (d,), a prediction must use the probabilities of the cells."""
         return False
 
-    def variances_within_rows(self, params: PyTree) -> np.ndarray | None:
-        """Return about how much each column varies given the others, (K, d), on the host.
+    def variances_within_rows(self, params: PyTree) -> AnyArray | None:
+        """Return about how much each column varies given the others, (K, d).
 
         A family has them if it approximates the cells of a fine grid unless `Cells.grid` is set.
         A shape below 1 counts as 1, since it narrows only what lies in an edge cell.
