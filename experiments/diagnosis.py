@@ -44,7 +44,8 @@ def main() -> None:
     """Print the recommended model, then each model's agreement with the diagnosis and its time."""
     table = load_breast_cancer()
     x = table.data[:, [list(table.feature_names).index(name) for name in MEASUREMENTS]]
-    print(f"Wisconsin diagnostic breast cancer, {len(x)} tumours. Columns: {MEASUREMENTS}")
+    columns = ", ".join(f"{j} is the {name}" for j, name in enumerate(MEASUREMENTS))
+    print(f"Wisconsin diagnostic breast cancer, {len(x)} tumours. Column {columns}.")
     print("The first fit of each of betajax's models waits for the compiler.\n", flush=True)
     options: Any = {"max_components": MAX_COMPONENTS, "random_state": 0}
     scaled = StandardScaler().fit_transform(x)

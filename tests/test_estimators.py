@@ -165,3 +165,8 @@ def test_each_docstring_lists_the_parameters_and_attributes(name):
     estimator = getattr(bj, name)
     for word in [*estimator().get_params(), "weights_", f"{estimator._params_name}_"]:
         assert f"\n{word} : " in estimator.__doc__
+
+
+def test_text_columns_get_a_pointer_to_the_estimator_for_tables():
+    with pytest.raises(ValueError, match="use TableMixture"):
+        bj.BetaMixture().fit([[0.2, "rent"], [0.4, "own"]])

@@ -126,7 +126,7 @@ def test_a_file_that_another_program_saved_again(path, encoding):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        ("version", 5, "newer.*Upgrade"),
+        ("version", 6, "newer.*Upgrade"),
         ("version", "1", "not a number"),
         ("family", "Family", "knows only"),
         ("family", "Dirichlet", "must have shape"),

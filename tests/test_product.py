@@ -148,3 +148,20 @@ def test_a_product_is_fitted_under_vmap_and_grad(table):
     np.testing.assert_allclose(shares, expected, rtol=1e-6)
     expected = (first - expected[:, None]) / weights.sum(axis=1, keepdims=True)
     np.testing.assert_allclose(slopes, expected, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_point_mass_is_drawn_independently_of_the_other_groups():
+    family = bj.Product(a=(bj.Beta(), [0]), b=(bj.Categorical(), [1]))
+    plain = bj.Mixture(family, [1.0], {"a": [[[2, 3]]], "b": [[[0.5, 0.5]]]})
+    cells = plain.cells._replace(piles=np.array([[[0, 0.01]], [[0, 0]]]))
+    mixture = bj.Mixture(family, [1.0], plain.params, cells, masses=[[[0.5], [0]]])
+    x = jax.vmap(lambda key: bj.sample(key, mixture, 1)[0][0])(jax.random.split(KEY, 2000))
+    assert abs(np.corrcoef(x[:, 0] == 0, x[:, 1])[0, 1]) < 0.08
+
+
+def test_a_column_of_categories_has_no_states_and_no_differences():
+    mixture = bj.Mixture(bj.Product(a=(bj.Categorical(), [0])), [1.0], {"a": [[[0.3, 0.7]]]})
+    assert bj.states(mixture, [0, 1]).tolist() == [-1, -1]
+    with pytest.raises(ValueError, match="not of categories"):
+        bj.difference_cdf(mixture, mixture, 0)

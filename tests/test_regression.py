@@ -16,6 +16,7 @@ from sklearn.exceptions import ConvergenceWarning
 import betajax as bj
 from betajax.data.frames import read_covariates
 from betajax.estimators.regression.formulas import Code, read_formula
+from betajax.estimators.regression.terms import mentions
 from betajax.families.regression import links
 from betajax.inference.regression.inputs import orthonormal_basis
 from tests.helpers import KEY
@@ -278,3 +279,45 @@ def test_a_covariate_may_separate_groups_of_components():
     y = rng.beta(150 * means, 150 * (1 - means))
     for covariate, status in (z, bj.Status.SEPARATED), (z + other, bj.Status.CONVERGED):
         assert bj.regress(KEY, y, None, 4, mixing=np.c_[np.ones(400), covariate]).status == status
+
+
+@pytest.mark.parametrize(
+    ("formula", "used"),
+    [
+        ("sepal.length", ["sepal.length"]),
+        ("`age group` + sepal", ["sepal", "age group"]),
+        ("I(age.clip(0)) + np.log(length)", ["length", "age"]),
+    ],
+)
+def test_a_formula_uses_only_whole_names(formula, used):
+    names = ["sepal", "length", "sepal.length", "age", "age group"]
+    assert [name for name in names if mentions(formula, name)] == used
+
+
+def test_the_base_level_of_a_polars_column_does_not_depend_on_the_order_of_the_rows():
+    frame = pl.DataFrame({"group": ["z", "a", "m"]}, schema={"group": pl.Categorical})
+    assert read_covariates(frame)[1] == {"group": ("a", "m", "z")}
+
+
+@pytest.mark.slow
+def test_columns_go_by_position_if_one_table_has_no_names():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(240, 2))
+    y, frame = rng.beta(np.exp(1 + x[:, 0]), 3), pd.DataFrame(x, columns=["x1", "dose"])
+    for fitted, asked in (frame, x), (x, frame):
+        model = bj.BetaRegression().fit(fitted, y)
+        with pytest.warns(UserWarning, match="feature names"):
+            np.testing.assert_array_equal(model.predict(asked), model.predict(fitted))
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_precise_compositions_in_whole_percentages_keep_their_precision():
+    rng = np.random.default_rng(0)
+    design = np.c_[np.ones(2000), rng.normal(size=2000)]
+    means = np.exp(design @ [[0, 0.2, -0.3], [0, 0.3, 0.1]])
+    parts = rng.gamma(20_000 * means / means.sum(axis=1, keepdims=True))
+    y = (parts / parts.sum(axis=1, keepdims=True)).round(2)
+    result = bj.regress(jax.random.key(0), y, design, family=bj.Dirichlet())
+    assert result.cells.grid[0] == 100
+    assert np.exp(result.coefficients.precision[0, 0]) == pytest.approx(20_000, rel=0.1)

@@ -128,7 +128,9 @@ def _columns(table: Any) -> Iterator[_Column]:
             declared = series.dtype in (nw.Categorical, nw.Enum)
             values = _objects(_as_levels(series) if declared else series.to_list())
             values[series.is_null().to_numpy()] = None
-            yield _Column(series.name, values, declared)
+            # Polars numbers the values of a Categorical as they come, which is no order.
+            unordered = series.dtype == nw.Categorical and series.implementation.is_polars()
+            yield _Column(series.name, values, declared and not unordered)
 
 
 def _as_levels(series: Any) -> list[Any]:

@@ -32,8 +32,8 @@ from betajax.cells.geometry import on_piles
 from betajax.data.intervals import Intervals
 from betajax.data.weights import are_frequencies, as_weights, check_weight_kind, is_wide, weigh
 from betajax.estimators.base import MixtureEstimator
-from betajax.estimators.fitted import read_table
-from betajax.estimators.table import TableMixture, check_frame
+from betajax.estimators.reading import check_frame, read_table
+from betajax.estimators.table import TableMixture
 from betajax.families.inflated import base_part
 from betajax.families.protocols import Prior
 from betajax.fitting.fit import find_cells

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, DensityMixin
-from sklearn.utils import check_array, check_random_state, get_tags
+from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from betajax.data.arguments import as_column, check_count
-from betajax.data.intervals import Intervals
 from betajax.data.validation import InvalidValueError
 from betajax.data.weights import as_weights
 from betajax.em.inputs import ModelOptions
+from betajax.estimators.reading import read_table
 from betajax.estimators.summary import Summary, summarise
 from betajax.estimators.training import Training
 from betajax.families.protocols import Family
@@ -307,24 +307,6 @@ def new_key(random_state: Any) -> jax.Array:
 @program
 def _seeded_key(seed: jax.Array) -> jax.Array:
     return jax.random.key(seed)
-
-
-def read_table(estimator: Any, X: Any, *, dtype: Any = None, **options: Any) -> Any:
-    """Check a table's form and column names. Its values are left to the family."""
-    if isinstance(X, Intervals):
-        low = read_table(estimator, X.low, dtype=dtype, **options)
-        names, others = (list(getattr(end, "columns", ())) for end in (X.low, X.high))
-        if names != others and set(names) == set(others):
-            raise ValueError("The limits of Intervals have their columns in different orders.")
-        return Intervals(low, check_array(X.high, dtype=low.dtype, ensure_all_finite=False))
-    return validate_data(
-        estimator,
-        X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X,
-        accept_sparse="csr" if get_tags(estimator).input_tags.sparse else False,
-        dtype=dtype or [np.float64, np.float32],
-        ensure_all_finite=False,
-        **options,
-    )
 
 
 def to_numpy(tree: Any) -> Any:

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils import check_array
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from betajax.data.frames import Name, Schema, is_frame
 from betajax.estimators.base import MixtureEstimator, Outcome
 from betajax.estimators.dependence import as_start, exact_model, product, scouting_model
 from betajax.estimators.fitted import to_numpy
+from betajax.estimators.reading import check_frame
 from betajax.estimators.recording import Recording, record
 from betajax.estimators.summary import Summary, profile_clusters
 from betajax.families import Beta
@@ -246,17 +246,3 @@ class TableMixture(MixtureEstimator):
         covariance = super().covariance(**options)
         numeric = self._schema.numeric
         return np.where(numeric & numeric[:, None], covariance, np.nan)
-
-
-def check_frame(estimator: Any, X: Any, reset: bool) -> Any:
-    """Return a frame or a 2-D array of any values, after a check of its form and its names."""
-    if isinstance(X, np.ma.MaskedArray):
-        X = np.where(np.ma.getmaskarray(X), None, X.data.astype(object))  # type: ignore[call-overload]
-    if not is_frame(X):
-        # NumPy would turn the numbers in a list of mixed rows into text.
-        X = check_array(
-            X, dtype=object if isinstance(X, list | tuple) else None, ensure_all_finite=False
-        )
-    elif 0 in X.shape:
-        raise ValueError(f"X has no {'rows' if X.shape[0] == 0 else 'columns'}: shape {X.shape}.")
-    return validate_data(estimator, X, reset=reset, skip_check_array=True)

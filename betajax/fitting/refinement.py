@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Encoding
+from betajax.families.protocols import Encoder
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.result import FitResult, Status
 from betajax.mixture import Mixture
@@ -23,7 +24,7 @@ def refine(inputs: Inputs, mixture: Mixture) -> Inputs | None:
     encoder, (cells, flags) = inputs.family.encoder, inputs.encoding
     if inputs.scouting or not flags.ties:
         return None
-    if not _is_biased(*to_host((public_form(mixture), inputs.batch.weights))):
+    if not _is_biased(encoder, *to_host((public_form(mixture), inputs.batch.weights))):
         return None
     x, weights, cells = to_host((inputs.batch.x, inputs.batch.weights, cells))
     x, weights = x[weights > 0], weights[weights > 0]
@@ -38,26 +39,26 @@ def refine(inputs: Inputs, mixture: Mixture) -> Inputs | None:
     return inputs._replace(encoding=encoding, search_flags=encoder.search_flags(encoding))
 
 
-def mark_unrefined(inputs: Inputs, result: FitResult) -> FitResult:
+def mark_unrefined(inputs: Inputs, result: FitResult, mixture: Mixture) -> FitResult:
     """Say in the status of a traced fit, which cannot start again, if it would have to."""
     if not inputs.encoding.flags.ties:
         return result
-    mixture, weights = jax.lax.stop_gradient((result.mixture, inputs.batch.weights))
-    return result._replace(status=_status(result.status, mixture, weights))
+    mixture, weights = jax.lax.stop_gradient((mixture, inputs.batch.weights))
+    return result._replace(status=_status(result.status, inputs.family.encoder, mixture, weights))
 
 
 @program
-def _status(status: Array, mixture: Mixture, row_weights: Array) -> Array:
-    biased = _is_biased(mixture, row_weights) & (status == int(Status.CONVERGED))
+def _status(status: Array, encoder: Encoder, mixture: Mixture, row_weights: Array) -> Array:
+    biased = _is_biased(encoder, mixture, row_weights) & (status == int(Status.CONVERGED))
     return jnp.where(biased, int(Status.NEEDS_CELLS), status)
 
 
-def _is_biased(mixture: Mixture, row_weights: AnyArray) -> AnyArray:
+def _is_biased(encoder: Encoder, mixture: Mixture, row_weights: AnyArray) -> AnyArray:
     """Tell whether the approximation may move some shape by more than its sampling error."""
     family, cells, xp = mixture.family, mixture.cells, namespace(mixture, row_weights)
     if (variances := family.variances_within_rows(mixture.params)) is None:
         return np.False_
-    step = xp.where(cells.varies & family.encoder.approximated_columns(cells), cells.step, 0)
+    step = xp.where(cells.varies & encoder.approximated_columns(cells), cells.step, 0)
     # Rounding adds these shares to the variances. The mean log-density would count each twice, and
     # the term for the slope takes that back only while their sum is small.
     added = step[None] ** 2 / 12 / variances

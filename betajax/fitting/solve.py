@@ -83,7 +83,8 @@ def solve_inputs(key: Array, inputs: Inputs, callback: Callback | None) -> FitRe
     one_by_one = jax.default_backend() == "cpu" and inputs.placement.mesh is None
     solve_whole = _solve_by_member if one_by_one else _solve_whole
     result = attach_derivatives(solve_whole(key, jax.lax.stop_gradient(inputs)), inputs)
-    return mark_unrefined(inputs, publish(result))
+    shown = publish(result)
+    return mark_unrefined(inputs, shown, shown.mixture)
 
 
 def solve_as_given(key: Array, inputs: Inputs) -> FitResult:

@@ -113,7 +113,7 @@ def intervals_and_errors(
     if np.ndim(level) or not 0 < level < 1:
         raise ValueError(f"level must be one number between 0 and 1; got {level!r}.")
     inputs, k = read_model(mixture, x, options), mixture.n_components
-    chosen, unknown = np.arange(mixture.n_columns), no_error(inputs)
+    chosen, unknown = np.arange(mixture.n_columns), no_error(inputs.unit.dtype)
     if columns is not None:
         chosen = np.array([as_index("columns", j, len(chosen)) for j in np.ravel(columns)], int)
     if count_coordinates(mixture) > MAX_PARAMETERS:

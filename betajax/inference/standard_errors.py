@@ -113,13 +113,13 @@ def standard_errors(
             f"limited to {MAX_PARAMETERS:,}. confidence_intervals still covers its weights and "
             "means, and bootstrap covers the rest."
         )
-    errors, k = _standard_errors(inputs, no_error(inputs)), mixture.n_components
+    errors, k = _standard_errors(inputs, no_error(inputs.unit.dtype)), mixture.n_components
     return errors if inputs.mixture.n_components == k else first_components(errors, k)
 
 
-def no_error(inputs: ModelInputs) -> np.ndarray:
+def no_error(dtype: np.dtype) -> np.ndarray:
     """Return what marks an undetermined error. A check for NaN would take NaN for a fault."""
-    return np.array(np.inf if jax.config.jax_debug_nans else np.nan, inputs.unit.dtype)
+    return np.array(np.inf if jax.config.jax_debug_nans else np.nan, dtype)
 
 
 def read_model(mixture: Mixture, x: Any, options: ModelOptions) -> ModelInputs:

@@ -11,7 +11,8 @@ from betajax.io.mixtures import decode_mixture, encode_mixture, least_version
 from betajax.mixture import Mixture
 
 FORMAT = "betajax.Mixture"
-VERSION = 4
+VERSION = 5
+_ESTIMATOR_VERSION = 4
 
 
 def save(path: str | os.PathLike[str], mixture: Any) -> None:
@@ -33,7 +34,7 @@ def save(path: str | os.PathLike[str], mixture: Any) -> None:
     elif hasattr(mixture, "get_params"):
         from betajax.io.estimators import encode_estimator  # It loads scikit-learn.
 
-        content, version = encode_estimator(mixture), VERSION
+        content, version = encode_estimator(mixture), _ESTIMATOR_VERSION
     else:
         raise TypeError(
             "save(path, mixture) needs a Mixture, such as a fit's .mixture, or a fitted estimator; "

@@ -30,6 +30,9 @@ def least_version(document: dict[str, Any]) -> int:
     """Return the earliest format that holds this mixture, so that more releases can read it."""
     new_cells = document["cells"].keys() & {"categories", "tails"}
     shared = "correlation" in document.get("settings", {})
+    groups = document.get("groups", {}).values()
+    if "masses" in document and any(group["family"] == "Dirichlet" for group in groups):
+        return 5
     if "freedom" in document["cells"]:
         return 4
     return 3 if new_cells or shared or "groups" in document else 2

@@ -77,6 +77,8 @@ def _checked(first: Any, second: Any, points: Any) -> tuple[Any, ...]:
         check_mixture(mixture)
         if mixture.n_columns != 1:
             raise ValueError(f"A difference needs mixtures of one column; got {mixture.n_columns}.")
+        if mixture.family.count_categories(mixture.params):
+            raise ValueError("A difference needs columns of numbers, not of categories.")
     dtype = common_dtype(*jax.tree.leaves([mixture.params for mixture in mixtures]))
     return *(cast(mixture, dtype) for mixture in mixtures), as_floats(points, dtype)
 

@@ -83,7 +83,9 @@ def _thresholds(mixture: Mixture, column: Array) -> Array:
 def _states(mixture: Mixture, x: Array) -> Array:
     cuts = jax.vmap(lambda j: _cuts(mixture, j)[0])(jnp.arange(mixture.n_columns)).astype(x.dtype)
     in_use = jnp.arange(1, mixture.n_components) < jnp.count_nonzero(mixture.weights)
-    cuts = jnp.where(in_use[None], cuts, jnp.inf)
+    # The last cut is never passed. It is NaN for categories, even with one component.
+    last = jnp.inf * component_margins(mixture).shapes[0, :, :1, 0].astype(x.dtype)
+    cuts = jnp.hstack([jnp.where(in_use[None], cuts, jnp.inf), last])
     points, cuts = same_rank(x[..., None], cuts if len(cuts) > 1 else cuts[0])
     unknown = (jnp.isnan(points) | jnp.isnan(cuts).any(axis=-1, keepdims=True))[..., 0]
     return jnp.where(unknown, -1, (points > cuts).sum(axis=-1, dtype=jnp.int32))

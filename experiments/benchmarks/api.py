@@ -1,9 +1,10 @@
-"""Every public function and estimator method, cold and warm, beside its nearest peer.
+"""Every public function and estimator method, first, stored and warm, beside its nearest peer.
 
 Run ``python -m experiments.benchmarks.api [part of a name ...]``. The model has three components in
 two columns. The special functions and `segment` have benchmarks of their own.
 """
 
+import os
 import sys
 import tempfile
 import time
@@ -15,16 +16,19 @@ from typing import Any, NamedTuple
 import jax
 import nongaussian_mixtures
 import numpy as np
+import pandas as pd
 from scipy import special, stats
 from scipy.optimize import elementwise
 from sklearn.mixture import GaussianMixture
 from sklearn.naive_bayes import GaussianNB
+from statsmodels.othermod.betareg import BetaModel
 from tqdm import tqdm
 
 import betajax as bj
 from betajax import conjugate
+from betajax.runtime import store
 from experiments import report
-from experiments.benchmarks.timing import best_time, forget_programs, overlapping
+from experiments.benchmarks.timing import best_time, overlapping
 
 KEY = jax.random.key(0)
 RIVAL, GAUSSIAN = "nongaussian-mixtures", "`GaussianMixture`"
@@ -99,6 +103,60 @@ def scoring(n: int) -> Iterator[Case]:
     yield Case(".bic, .aic, .mml, .icl, .criteria", lambda: model.bic(x), GAUSSIAN, bic)
     yield Case("standard_errors", lambda: bj.standard_errors(mixture, x))
     yield Case(".summary, .standard_errors", lambda: model.summary(x))
+
+
+def uncertainty(n: int) -> Iterator[Case]:
+    """Yield intervals, refits and tests, for one column."""
+    x = overlapping(n, 1, 2, concentration=40)
+    mixture = bj.fit(KEY, x, 2).mixture
+    cuts = np.asarray(bj.thresholds(mixture))
+
+    def resample() -> list[Any]:
+        rows = np.random.default_rng(0).integers(n, size=(10, n))
+        return [nongaussian_mixtures.BetaMixture(2, random_state=0).fit(x[each]) for each in rows]
+
+    yield Case("confidence_intervals", lambda: bj.confidence_intervals(mixture, x))
+    yield Case("bootstrap, 10 refits", lambda: bj.bootstrap(KEY, mixture, x, 10), RIVAL, resample)
+    yield Case(
+        "likelihood_ratio_test, 9 replicates", lambda: bj.likelihood_ratio_test(KEY, x, 1, n=9)
+    )
+    yield Case("states", lambda: bj.states(mixture, x), "NumPy", lambda: np.searchsorted(cuts, x))
+
+
+def regressions(n: int) -> Iterator[Case]:
+    """Yield a regression on three covariates, and its answers for each row."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(n, 3))
+    design = np.c_[np.ones(n), x]
+    means = special.expit(design @ [-0.5, 0.4, -0.3, 0.2])
+    y = rng.beta(20 * means, 20 * (1 - means))
+
+    def their_fit() -> Any:
+        return BetaModel(y, design).fit(disp=False)
+
+    ours, theirs, peer = bj.BetaRegression(random_state=0).fit(x, y), their_fit(), "statsmodels"
+    rows = partial(theirs.get_distribution, design, design[:, :1], transform=False)
+    yield Case("regress", lambda: bj.regress(KEY, y, design), peer, their_fit)
+    yield Case("BetaRegression.fit", lambda: bj.BetaRegression().fit(x, y), peer, their_fit)
+    for method, arguments, work in [
+        ("predict", (), lambda: theirs.predict(design)),
+        ("predict_quantiles", (0.9,), lambda: rows().ppf(0.9)),
+        ("sample", (), lambda: rows().rvs(random_state=rng)),
+        ("residuals", (y,), lambda: special.ndtri(rows().cdf(y))),
+    ]:
+        call = partial(getattr(ours, method), x, *arguments)
+        yield Case(f"BetaRegression.{method}", call, peer, work)
+
+
+def frames(n: int) -> Iterator[Case]:
+    """Yield the answers of a `TableMixture`, for two numbers and a category."""
+    frame = pd.DataFrame(100 * overlapping(max(n, 2000), 2, 3), columns=["a", "b"])
+    frame["kind"] = np.where(
+        frame.a + frame.b.sample(frac=1, random_state=0).values > 100, "x", "y"
+    )
+    model, rows = bj.TableMixture(3, "none", random_state=0).fit(frame[:2000]), frame[:n]
+    yield Case("TableMixture.predict", lambda: model.predict(rows))
+    yield Case("TableMixture.sample", lambda: model.sample(n)[1])
 
 
 def questions(n: int) -> Iterator[Case]:
@@ -284,8 +342,16 @@ def without_rows(folder: Path) -> Iterator[Case]:
         (bj.save, path, mixture),
         (bj.load, path),
         (conjugate.jeffreys, 3),
+        (bj.difference_cdf, mixture, mixture, 0.1),
+        (bj.difference_ppf, mixture, mixture, 0.9),
     ]
-    about_mixture: list[Any] = [bj.unconstrain, bj.mean, bj.covariance, bj.thresholds]
+    about_mixture: list[Any] = [
+        bj.unconstrain,
+        bj.mean,
+        bj.covariance,
+        bj.thresholds,
+        bj.separation,
+    ]
     about_mixture += [
         conjugate.predictive,
         conjugate.effective_sample_size,
@@ -295,33 +361,63 @@ def without_rows(folder: Path) -> Iterator[Case]:
         yield Case(function.__name__, partial(function, *arguments))
 
 
-def measure(case: Case) -> list[str]:
-    """Return the seconds of a first call, the warm milliseconds, and the ratio to the peer."""
-    forget_programs()
+def first_time(work: Callable[[], Any]) -> float:
+    """Return the seconds of a call that has no program in memory."""
+    jax.clear_caches()
     start = time.perf_counter()
-    jax.block_until_ready(case.ours())
-    cold, warm = time.perf_counter() - start, best_time(case.ours, budget=1)[0]
+    jax.block_until_ready(work())
+    return time.perf_counter() - start
+
+
+def measure(case: Case) -> list[str]:
+    """Return the seconds of a first call and a stored one, warm milliseconds, and the ratio."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ[store.VARIABLE] = folder
+        first, stored = (first_time(case.ours) for _ in range(2))
+        os.environ[store.VARIABLE] = "off"
+    warm = best_time(case.ours, budget=1)[0]
     ratio = "" if case.theirs is None else f"{best_time(case.theirs, budget=1)[0] / warm:.1f}"
-    return [f"{cold:.2f}", f"{1e3 * warm:,.2f}", ratio]
+    return [f"{first:.2f}", f"{stored:.2f}", f"{1e3 * warm:,.2f}", ratio]
 
 
 def main(wanted: list[str]) -> None:
     """Write results/benchmark_api.md, for the names that hold any of `wanted`, or for all."""
     jax.config.update("jax_enable_x64", True)
-    groups = (fitting, scoring, questions, other_families, updates)
+
+    def is_wanted(case: Case) -> bool:
+        return not wanted or any(part in case.name for part in wanted)
+
+    groups = (
+        fitting,
+        scoring,
+        uncertainty,
+        regressions,
+        frames,
+        questions,
+        other_families,
+        updates,
+    )
     pairs = (pair for cases in groups for pair in zip(cases(100), cases(10**6), strict=True))
     rows = [
         [f"`{small.name}`", small.peer, *measure(small), *measure(large)]
         for small, large in tqdm(pairs, unit=" calls")
-        if not wanted or any(part in small.name for part in wanted)
+        if is_wanted(small)
     ]
     with tempfile.TemporaryDirectory() as folder:
-        others = [[f"`{case.name}`", *measure(case)[:2]] for case in without_rows(Path(folder))]
-    columns = [name for n in ("100", "10⁶") for name in (f"{n} rows: cold s", "warm ms", "ratio")]
+        others = [
+            [f"`{case.name}`", *measure(case)[:3]]
+            for case in without_rows(Path(folder))
+            if is_wanted(case)
+        ]
+    columns = [
+        name
+        for n in ("100", "10⁶")
+        for name in (f"{n} rows: first s", "stored s", "warm ms", "ratio")
+    ]
     report.write_tables(
         "benchmark_api",
         report.table("Calls on rows", ["Call", "Peer", *columns], rows),
-        report.table("Calls without rows", ["Call", "cold s", "warm ms"], others),
+        report.table("Calls without rows", ["Call", "first s", "stored s", "warm ms"], others),
     )
 
 

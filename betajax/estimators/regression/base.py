@@ -23,10 +23,10 @@ from betajax.data.blocks import padded_size
 from betajax.data.frames import only_columns, read_covariates
 from betajax.data.validation import as_rows, check_rows
 from betajax.estimators.fitted import new_key, to_numpy
+from betajax.estimators.reading import check_frame
 from betajax.estimators.regression.summary import summarise
 from betajax.estimators.regression.terms import INTERCEPT, every_column, finite_matrix, mentions
 from betajax.estimators.summary import Summary
-from betajax.estimators.table import check_frame
 from betajax.families import Family
 from betajax.fitting.criteria import Criteria
 from betajax.fitting.options import MAX_ITER, N_INIT, FitOptions
@@ -275,11 +275,16 @@ class RegressionEstimator(RegressorMixin, BaseEstimator):
         if self.mean is not None:
             X = only_columns(X, list(getattr(self, "feature_names_in_", ())).__contains__)
         table = check_frame(self, X, reset=False)
-        n = table.shape[0]
+        n, columns = table.shape[0], read_covariates(table)[0]
+        # As in scikit-learn, columns go by position unless both tables have names.
+        known, by_place = getattr(self, "feature_names_in_", None), [*columns.values()]
+        if known is not None:
+            columns = dict(zip(known, by_place, strict=True))
+        else:
+            columns = {str(j): values for j, values in enumerate(by_place)} | columns
+            columns |= {f"x{j}": values for j, values in enumerate(by_place)}
         with jax.enable_x64():
-            covariates = as_covariates(
-                self._covariates(read_covariates(table)[0], n, offset), n, np.float64
-            )
+            covariates = as_covariates(self._covariates(columns, n, offset), n, np.float64)
             # The last row fills the table up to a size that others share.
             rows = take((covariates, given(table)), np.minimum(np.arange(padded_size(n)), n - 1))
             result = dataclasses.replace(self.result_, standard_errors=None)

@@ -68,7 +68,10 @@ def every_column(columns: Columns, levels: Mapping[str, tuple[Any, ...]]) -> Ter
 
 def mentions(formula: str, name: str) -> bool:
     """Tell whether a formula may use this column, by name or by the dot that stands for all."""
-    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)|(?<![\w.])\.(?![\w.])", formula))
+    pieces = formula.split("`")  # Every second piece is a quoted name.
+    # A dot goes on with a longer name, unless it calls a method.
+    whole = rf"(?<![\w.]){re.escape(name)}(?!\w|\.\w+\b(?!\())|(?<![\w.])\.(?![\w.])"
+    return name in pieces[1::2] or bool(re.search(whole, " ".join(pieces[::2])))
 
 
 def complete(name: str, columns: Columns) -> np.ndarray:

@@ -365,9 +365,6 @@ class IntervalCopulaBeta(CopulaBeta):
     def inflated(self) -> None:
         """Return None, since intervals have no piles."""
 
-    def variances_within_rows(self, params: CopulaParams) -> None:
-        """Return None, since every interval is integrated."""
-
     def as_shown(self, params: CopulaParams, cells: Cells) -> tuple[Family, CopulaParams, None]:
         """Return `CopulaBeta`."""
         return CopulaBeta(self.shrinkage, self.correlation), params, None

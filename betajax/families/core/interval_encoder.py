@@ -68,6 +68,10 @@ class IntervalEncoder(ContinuousEncoder):
         constant = super().find_cells(xp.vstack([low, high]), twice, cells, steps).constant
         return centred._replace(constant=constant, reach=xp.minimum(centred.reach, exact.reach))
 
+    def approximated_columns(self, cells: Cells) -> AnyArray:
+        """Return none, since every interval is integrated."""
+        return np.zeros(len(cells.step), bool)
+
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
         """Expect anything, since every value takes the same path."""
         return DataFlags(missing=True, ties=True, wide=True)

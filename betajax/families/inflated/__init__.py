@@ -134,7 +134,7 @@ class Inflated(Wrapper):
 
     def step_rule_for(self, flags: DataFlags) -> ExactStep:
         """Check the step where the statistics are the gradient of an approximation."""
-        return GradientStep() if self.dependent else self.step_rule
+        return GradientStep() if self.dependent else self.base.step_rule_for(flags)
 
     def start(
         self,

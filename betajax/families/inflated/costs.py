@@ -5,11 +5,12 @@ import math
 import operator
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from betajax.cells import Cells
-from betajax.cells.geometry import pile_cells
-from betajax.families.inflated.encoder import InflatedFeatures, hide_piles
+from betajax.cells.geometry import on_piles, pile_cells
+from betajax.families.inflated.encoder import InflatedFeatures
 from betajax.families.protocols import Charges, Costs, Prior
 from betajax.runtime.tracing import AnyArray, PyTree, namespace
 
@@ -22,7 +23,8 @@ class InflatedCosts(Costs):
 
     def cell_correction(self, x: Array) -> Array | float:
         """Correct the values that are not piled."""
-        return self.base.cell_correction(hide_piles(x, self.encoding.cells))
+        piled = on_piles(x.T, self.encoding.cells).any(axis=1).T
+        return self.base.cell_correction(jnp.where(piled, jnp.nan, x))
 
     def curvature(self, features: InflatedFeatures, responsibilities: Array) -> PyTree:
         """Add each component's rows to what the base family needs."""

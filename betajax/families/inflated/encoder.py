@@ -1,10 +1,11 @@
 """The features of rows in which some values lie on point masses."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
@@ -42,6 +43,14 @@ class InflatedEncoder(Encoder):
     ) -> Cells:
         """Find those of the base encoder."""
         return self.base.find_cells(x, repeats, cells, resolution)
+
+    def approximated_columns(self, cells: Cells) -> AnyArray:
+        """Ask the base encoder."""
+        return self.base.approximated_columns(cells)
+
+    def with_grid(self, x: np.ndarray, weights: np.ndarray, cells: Cells) -> Cells:
+        """Ask the base encoder."""
+        return self.base.with_grid(x, weights, cells)
 
     def find_flags(self, x: AnyArray, cells: Cells) -> DataFlags:
         """Add to the flags of the base encoder."""
@@ -104,8 +113,3 @@ class InflatedEncoder(Encoder):
     def lies_on_a_line(self, cells: Cells) -> bool:
         """Ask the base encoder."""
         return self.base.lies_on_a_line(cells)
-
-
-def hide_piles(x: Any, cells: Cells) -> Array:
-    """Return the rows, (B, d), with NaN for the values that lie on a pile."""
-    return jnp.where(on_piles(x.T, cells).any(axis=1).T, jnp.nan, x)

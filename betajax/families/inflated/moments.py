@@ -59,8 +59,9 @@ class PiledMoments:
 
     def sample(self, key: Array, labels: Array, total_count: Array | None) -> Array:
         """Draw one row from each of the components that `labels`, (B,), name."""
-        x = self.family.sample_from(key, self.params, labels, total_count)
-        uniforms = jax.random.uniform(jax.random.fold_in(key, 1), (*x.shape, 1), self.masses.dtype)
+        row_key, mass_key = jax.random.split(key)
+        x = self.family.sample_from(row_key, self.params, labels, total_count)
+        uniforms = jax.random.uniform(mass_key, (*x.shape, 1), self.masses.dtype)
         places = (uniforms >= self.masses.cumsum(axis=-1)[labels]).sum(axis=-1, dtype=jnp.int32)
         values = jnp.take_along_axis(self.cells.piles[..., 0], places.T, axis=1, mode="clip").T
         return jnp.where(places < self.masses.shape[-1], values.astype(x.dtype), x)

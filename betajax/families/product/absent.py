@@ -17,7 +17,7 @@ from betajax.families.inflated.costs import InflatedCosts
 from betajax.families.inflated.encoder import InflatedEncoder, InflatedFeatures
 from betajax.families.inflated.moments import Margins, PiledMoments
 from betajax.families.product.encoder import replace_parts
-from betajax.families.product.parts import Part, join
+from betajax.families.product.parts import Part, in_compositions, join
 from betajax.families.protocols import ExactStep, GradientStep
 from betajax.runtime.tracing import AnyArray, PyTree, namespace
 
@@ -83,9 +83,10 @@ class GroupMoments(PiledMoments):
 
     def sample(self, key: Array, labels: Array, total_count: Array | None) -> Array:
         """Draw one row from each of the components that `labels`, (B,), name."""
+        key, own_key = jax.random.split(key)
 
         def draw(part: Part) -> Array:
-            return self._of(part).sample(jax.random.fold_in(key, 2 + part.own[0]), labels, None)
+            return self._of(part).sample(jax.random.fold_in(own_key, part.columns[0]), labels, None)
 
         return _put(super().sample(key, labels, total_count), self.family.parts, draw)
 
@@ -100,7 +101,7 @@ class GroupsEncoder(InflatedEncoder):
     def possible_piles(self, cells: Cells) -> AnyArray:
         """Keep only the piles at 0 in the compositions."""
         xp, parts = namespace(cells), self.base.parts
-        inside = join(parts, [np.full(len(p.columns), p.is_composition) for p in parts], axis=0)
+        inside = in_compositions(parts)
         first = _compositions(parts)[0]
         zeros = inflate(first.family).encoder.possible_piles(cells)
         zeros = xp.concatenate([zeros, 0 * cells.piles[..., 1:, :]], axis=-2)

@@ -11,7 +11,7 @@ from betajax.cells import Cells, Encoding
 from betajax.data.arguments import as_total_count
 from betajax.data.batch import DataFlags
 from betajax.data.validation import Rule
-from betajax.families.product.parts import Part, join, join_cells, join_rows
+from betajax.families.product.parts import Part, in_compositions, join, join_cells, join_rows
 from betajax.families.protocols import Encoder
 from betajax.runtime.tracing import AnyArray, PyTree, may_hold
 
@@ -77,8 +77,7 @@ class ProductEncoder(Encoder):
 
     def may_pile(self, n_columns: int) -> np.ndarray:
         """Allow piles in the columns of measurements and of compositions."""
-        pieces = [np.full(len(p.columns), p.is_composition) for p in self.parts]
-        return self.free_ranges(n_columns) | join(self.parts, pieces, axis=0)
+        return self.free_ranges(n_columns) | in_compositions(self.parts)
 
     def approximated_columns(self, cells: Cells) -> AnyArray:
         """Ask each part."""

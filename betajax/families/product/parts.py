@@ -91,6 +91,11 @@ def join(parts: Sequence[Part], pieces: Sequence[AnyArray], axis: int = 1) -> An
     return xp.take(xp.concatenate(pieces, axis=axis), table_order(parts), axis=axis)
 
 
+def in_compositions(parts: Sequence[Part]) -> np.ndarray:
+    """Tell which columns of the table are the parts of a whole."""
+    return join(parts, [np.full(len(part.columns), part.is_composition) for part in parts], axis=0)
+
+
 def join_rows(parts: Sequence[Part], pieces: Sequence[AnyArray]) -> AnyArray:
     """Invert `Part.rows`."""
     return join(parts, [piece.reshape(len(piece), -1) for piece in pieces])

@@ -22,6 +22,7 @@ from betajax.fitting.criteria import LAPLACE_PRIOR, Criteria
 from betajax.fitting.inputs import Inputs, validate
 from betajax.fitting.options import MAX_ITER, N_INIT, FitOptions
 from betajax.fitting.point_masses import score, unless_degenerate, with_masses
+from betajax.fitting.refinement import mark_unrefined, refine
 from betajax.fitting.solve import solve_as_given
 from betajax.inference.regression import model
 from betajax.inference.regression.inputs import (
@@ -199,10 +200,24 @@ class Regressor:
             )
             prior = prior._replace(penalties=_cast(penalties, y.dtype))
         self.inputs = inputs._replace(constraints=inputs.constraints._replace(prior=prior))
-        self._chooses = is_concrete(key, self.inputs) and options.point_masses and not options.clean
+        self._eager = is_concrete(key, self.inputs)
+        self._chooses = self._eager and options.point_masses and not options.clean
 
     def solve(self, key: Array, n_components: int, n_slots: int) -> Solution:
         """Fit so many components, in `n_slots`, with the point masses that the message prefers."""
+        solution = self._with_best_piles(key, n_components, n_slots)
+        # One column has its cells integrated from the start.
+        if not self.inputs.encoding.flags.ties or self.inputs.batch.x.shape[1] == 1:
+            return solution
+        average = model.average_mixture(solution)
+        if not self._eager:
+            return solution._replace(result=mark_unrefined(self.inputs, solution.result, average))
+        if (finer := refine(self.inputs, average)) is None:
+            return solution
+        self.inputs = finer
+        return self._with_best_piles(key, n_components, n_slots)
+
+    def _with_best_piles(self, key: Array, n_components: int, n_slots: int) -> Solution:
         constraints = self.inputs.constraints._replace(active=np.arange(n_slots) < n_components)
         solutions = []
         for piles in (
@@ -218,8 +233,11 @@ class Regressor:
     def select(self, key: Array, most: int, criterion: str) -> tuple[Solution, int]:
         """Return the fit that the criterion prefers, and its number of components."""
         tried: list[tuple[float, int, Solution]] = []
+        inputs = self.inputs
         for k in range(1, most + 1):
             solution = self.solve(key, k, min(most, 4 * -(-k // 4)))
+            if self.inputs is not inputs:  # All the fits must have one likelihood.
+                return self.select(key, most, criterion)
             value = getattr(score_solution(solution), criterion)
             tried.append((float(_unless_degenerate(value, solution)), k, solution))
             if k - min(tried)[1] >= _PATIENCE:

@@ -19,8 +19,9 @@ from betajax.families.regression.scoring import gram
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.result import FitResult, Status
 from betajax.inference.regression.result import Regression, RegressionCoefficients
-from betajax.inference.standard_errors import effects_on
-from betajax.mixture import Mixture
+from betajax.inference.standard_errors import effects_on, no_error
+from betajax.mixture import Mixture, assemble
+from betajax.mixture.forms import public_form
 from betajax.runtime.arrays import dot, first_that_holds, normalise, take
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, PyTree
@@ -78,6 +79,18 @@ def _reader(solution: Solution) -> tuple[Array, Callable[[Mixture], RegressionCo
         return RegressionCoefficients(mean, dot(own.precision, bases.precision.T), mixing, masses)
 
     return order, read
+
+
+@program
+def average_mixture(solution: Solution) -> Mixture:
+    """Return the distribution of a row that has the average covariates."""
+    mixture, batch = solution.result.mixture, solution.inputs.batch
+    family, params, _ = _layers(mixture.family, mixture.params)
+    if batch.covariates.mean is not None:
+        centre = jax.tree.map(lambda x: dot(normalise(batch.weights), x)[:, None], batch.covariates)
+        params = take(family.row_params(predictors(params, centre), mixture.cells), 0)
+        family = family.response
+    return public_form(assemble(family, mixture.weights, params, mixture.cells))
 
 
 @program
@@ -160,11 +173,15 @@ def _is_separated(solution: Solution, predicted: Array, counted: Array) -> AnyAr
     return (least < 1e-4).any() & far
 
 
-@program
 def standard_errors(solution: Solution) -> RegressionCoefficients:
     """Return the standard errors of the coefficients, from the observed information."""
+    return _standard_errors(solution, no_error(solution.inputs.unit.dtype))
+
+
+@program
+def _standard_errors(solution: Solution, unknown: Array) -> RegressionCoefficients:
     inputs, result, _ = solution
     spare = inputs.constraints._replace(fixed=~inputs.constraints.active)
     flags = dataclasses.replace(inputs.encoding.flags, edges_in_cells=False, ties_in_cells=False)
     model = ModelInputs(result.mixture, inputs.batch, flags, spare, inputs.unit)
-    return effects_on(_reader(solution)[1], model).errors(jnp.nan)
+    return effects_on(_reader(solution)[1], model).errors(unknown)
