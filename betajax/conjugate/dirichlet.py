@@ -18,7 +18,7 @@ from betajax.conjugate.arguments import (
     with_classes,
 )
 from betajax.data.arguments import as_floats, check_count
-from betajax.data.random_rows import draw_blocks, draw_rows
+from betajax.data.by_row import draw_blocks, draw_rows
 from betajax.families import Dirichlet
 from betajax.families.core.layouts import against_the_rest
 from betajax.mixture import Mixture

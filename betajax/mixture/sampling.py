@@ -6,7 +6,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from betajax.data.arguments import check_count, check_key
-from betajax.data.random_rows import draw_blocks, draw_rows
+from betajax.data.by_row import draw_blocks, draw_rows
 from betajax.mixture import Mixture, check_mixture
 from betajax.mixture.masses import sample_with_masses
 from betajax.runtime.compiled import program

@@ -134,7 +134,14 @@ def _betaincinv(a: Array, b: Array, p: Precise) -> Array:
 def quantile(a: Array, b: Array, probability: Place) -> Array:
     """Return `betaincinv` of a probability that comes with its complement."""
     a, b, (p, q, depth) = broadcast_point(a, b, probability)
+    x = _logistic(quantile_logit(a, b, Place(p, q, depth)))[0]
+    return x * jnp.where(in_domain(a, b, p) & (q >= 0), 1, jnp.nan)
+
+
+def quantile_logit(a: Array, b: Array, probability: Place) -> Array:
+    """Return the logit of the quantile, infinite where x or 1 − x underflows."""
+    a, b, (p, q, depth) = broadcast_point(a, b, probability)
     flip = p > 0.5
     first, second, minor = (jnp.where(flip, u, v) for u, v in ((b, a), (a, b), (q, p)))
-    x, y = _logistic(_lower_logit(first, second, log_share(minor, depth)))
-    return jnp.where(flip, y, x) * jnp.where(in_domain(a, b, p) & (q >= 0), 1, jnp.nan)
+    logit = _lower_logit(first, second, log_share(minor, depth))
+    return jnp.where(flip, -logit, logit)

@@ -139,7 +139,7 @@ def regressions(n: int) -> Iterator[Case]:
     yield Case("regress", lambda: bj.regress(KEY, y, design), peer, their_fit)
     yield Case("BetaRegression.fit", lambda: bj.BetaRegression().fit(x, y), peer, their_fit)
     for method, arguments, work in [
-        ("predict", (), lambda: theirs.predict(design)),
+        ("predict", (), lambda: theirs.predict(np.c_[np.ones(n), x])),
         ("predict_quantiles", (0.9,), lambda: rows().ppf(0.9)),
         ("sample", (), lambda: rows().rvs(random_state=rng)),
         ("residuals", (y,), lambda: special.ndtri(rows().cdf(y))),

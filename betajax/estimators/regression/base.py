@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from betajax.data.arguments import check_count
 from betajax.data.batch import Covariates
-from betajax.data.blocks import padded_size
+from betajax.data.blocks import pad_rows, padded_size
 from betajax.data.frames import only_columns, read_covariates
 from betajax.data.validation import as_rows, check_rows
 from betajax.estimators.fitted import new_key, to_numpy
@@ -285,10 +285,10 @@ class RegressionEstimator(RegressorMixin, BaseEstimator):
             columns |= {f"x{j}": values for j, values in enumerate(by_place)}
         with jax.enable_x64():
             covariates = as_covariates(self._covariates(columns, n, offset), n, np.float64)
-            # The last row fills the table up to a size that others share.
-            rows = take((covariates, given(table)), np.minimum(np.arange(padded_size(n)), n - 1))
+            # Similar numbers of rows share a program.
+            rows = pad_rows((covariates, given(table)), padded_size(n), 1)
             result = dataclasses.replace(self.result_, standard_errors=None)
-            return np.array(questions.ask(result, *rows, question=question))[:n]
+            return np.array(np.asarray(questions.ask(result, *rows, question))[:n])
 
     def _trials(self, trials: Any, table: Any) -> np.ndarray | None:
         """Return each row's trials, if the response is a count."""

@@ -15,6 +15,7 @@ from betajax.runtime.arrays import normalise, take
 from betajax.special.bisection import rising_root
 from betajax.special.elementwise import blockwise
 from betajax.special.incomplete import log_tail, orient
+from betajax.special.inverse import quantile_logit
 from betajax.special.kernel import log_kernel
 from betajax.special.precision import Place, log_share
 
@@ -75,6 +76,8 @@ def _log_odds(weights: Array, shapes: Array, logit: Array) -> tuple[Array, Array
 
 def beta_quantile_logit(weights: Array, shapes: Array, probability: Place) -> Array:
     """Return the logit of the quantile, infinite where x or 1 − x underflows."""
+    if len(weights) == 1:
+        return quantile_logit(shapes[0, 0], shapes[0, 1], probability)
     target = log_share(probability.x, probability.depth) - log_share(probability.y, None)
     return _invert_log_odds(weights, shapes, target)
 
@@ -84,7 +87,9 @@ def _invert_log_odds(weights: Array, shapes: Array, targets: Array) -> Array:
     info = jnp.finfo(targets.dtype)
     limit = -math.log(info.tiny) - 1
     spreads = jnp.sqrt((1 / shapes + 1 / shapes**2).sum(axis=1, keepdims=True))
-    grid = jnp.log(shapes[:, :1] / shapes[:, 1:]) + spreads * _GRID.astype(targets.dtype)[None]
+    # For a few targets, a fine table would cost more than the steps that it saves.
+    places = _GRID[:: 1 if targets.size > 16 else 16].astype(targets.dtype)
+    grid = jnp.log(shapes[:, :1] / shapes[:, 1:]) + spreads * places[None]
     grid = jnp.pad(jnp.clip(grid.ravel(), -limit, limit).sort(), 1, constant_values=(-limit, limit))
     table = _log_odds(weights, shapes, grid)[0]
 

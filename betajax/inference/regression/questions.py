@@ -8,48 +8,61 @@ from jax import Array
 
 from betajax.cells.geometry import at_edges, edge_widths
 from betajax.data.batch import Covariates
-from betajax.data.blocks import join_blocks, split_rows
+from betajax.data.by_row import by_row
 from betajax.inference.regression.result import Regression, row_mixtures
-from betajax.mixture import Mixture, marginals
+from betajax.mixture import Mixture, assemble, marginals
 from betajax.mixture.density import responsibilities
-from betajax.mixture.sampling import sample
+from betajax.mixture.masses import sample_with_masses
+from betajax.runtime.arrays import take
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
 
 
+def ask(result: Regression, covariates: Covariates, given: PyTree, question: Any) -> Array:
+    """Return ``question(mixtures, *given)``, where both hold one entry for each row of a block."""
+    return by_row(_answer, (result,), (covariates, given), 1, question=question)
+
+
 @program
-def ask(result: Regression, covariates: Covariates, given: PyTree, *, question: Any) -> Array:
-    """Return ``question(mixture, *given)`` for each row, with that row's part of `given`."""
-
-    def answer(block: PyTree) -> Array:
-        return jax.vmap(question)(row_mixtures(result, block[0]), *block[1])
-
-    return join_blocks(
-        jax.lax.map(answer, split_rows((covariates, given), 1)), len(covariates.mean)
-    )
+def _answer(result: Regression, blocks: PyTree, *, question: Any) -> Array:
+    return jax.lax.map(lambda block: question(row_mixtures(result, block[0]), *block[1]), blocks)
 
 
+@jax.vmap
 def mean(mixture: Mixture) -> Array:
     """Return the mean, (d,). For counts it is that of the proportion."""
     return marginals.mean(mixture)
 
 
+@jax.vmap
 def quantiles(mixture: Mixture, probabilities: Array, trials: Array | None) -> Array:
     """Return the quantiles, (Q, d)."""
     return marginals.ppf(mixture, probabilities[:, None], total_count=trials)
 
 
-def draw(mixture: Mixture, seed: Array, trials: Array | None) -> Array:
-    """Return one random response, (d,). For counts it is the successes."""
-    rows = sample(jax.random.key(seed), mixture, 1, total_count=trials)[0]
-    return rows[0] if trials is None else rows[0, :, 0]
+def draw(mixtures: Mixture, seeds: Array, trials: Array | None) -> Array:
+    """Return a random response for each row, (B, d). For counts it is the successes."""
+    label_key, row_key = jax.random.split(jax.random.key(seeds[0]))
+    (size, k), family, cells = mixtures.weights.shape, mixtures.family, take(mixtures.cells, 0)
+    labels = k * jnp.arange(size) + jax.random.categorical(label_key, jnp.log(mixtures.weights))
+    # As one mixture of all the rows' components, they are drawn far faster than under `vmap`.
+    weights, params, masses = jax.tree.map(
+        lambda leaf: jax.lax.collapse(leaf, 0, 2),
+        (mixtures.weights, mixtures.params, mixtures.masses),
+    )
+    rows = sample_with_masses(
+        row_key, assemble(family, weights, params, cells, masses), labels, trials
+    )
+    return family.encoder.from_unit_scale(rows, cells) if trials is None else rows[..., 0]
 
 
+@jax.vmap
 def posterior(mixture: Mixture, y: Array) -> Array:
     """Return the responsibilities, (K,)."""
     return responsibilities(mixture, y[None])[0]
 
 
+@jax.vmap
 def probabilities_around(mixture: Mixture, y: Array) -> Array:
     """Return the probability below the cell of each part, and that up to its top, (2, d)."""
     if y.ndim == 2:
