@@ -26,9 +26,9 @@ nav:
   - index.md
   - Tutorials: [tutorials/credit.md, tutorials/methylation.md, tutorials/investment.md]
   - Guides:
-      - Fit: [tables.md, wide.md, regression.md, data.md, choosing.md]
+      - Fit: [tables.md, regression.md, data.md, choosing.md]
       - Use a fit: [questions.md, uncertainty.md, plots.md, saving.md]
       - Apply: [classification.md, segmentation.md, conjugate.md, recipes.md]
-      - Work inside JAX: [pipelines.md, scale.md, compilation.md, custom.md]
+      - Work inside JAX: [pipelines.md, scale.md, custom.md]
   - The models: [models.md, counts.md, copula.md, fitting.md]
-  - Reference: [api.md, special.md, migrating.md, results.md, benchmarks.md, contributing.md]
+  - Reference: [api.md, special.md, migrating.md, results.md, reliability.md, benchmarks.md, contributing.md]

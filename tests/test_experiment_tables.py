@@ -8,11 +8,25 @@ from experiments.applications import credit, frames, medical, tables
 
 def test_reading_codes_and_missing_values(tmp_path):
     path = tmp_path / "table.data"
-    path.write_text("b,00202,1.5,+\n?,?,2,-\na 7 3 +\n\n")
+    path.write_text('b,00202,1.5,+\n?,?,2,-\n"a ", 7, 3, +\n,,,\n\n')
     x, y = frames.read_table(path)
     np.testing.assert_array_equal(x.iloc[:, 1:], [[202, 1.5], [np.nan, 2], [7, 3]])
     assert x.iloc[:, 0].fillna("").tolist() == ["b", "", "a"]
     assert y.tolist() == ["+", "-", "+"]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("x;y\n1;a\n", "no column 'y'"),
+        ("x,y\n1,a\n2,b\n3,\n", "no label in row 2"),
+        ("x,y\ncm,a\n" + "1,b\n" * 5, "'cm' among the numbers"),
+    ],
+)
+def test_a_misshapen_file_is_refused(tmp_path, text, complaint):
+    (path := tmp_path / "table.csv").write_text(text)
+    with pytest.raises(ValueError, match=complaint):
+        frames.read_table(path, "y")
 
 
 def test_dither_fills_the_cells():

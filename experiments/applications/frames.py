@@ -29,15 +29,16 @@ class Source(NamedTuple):
     label: str | int = -1
     dropped: Sequence[str | int] = ()
     coded: Sequence[str | int] = ()
+    separator: str = ","
 
 
 BUNDLED = {"iris": load_iris, "wine": load_wine, "Wisconsin diagnostic": load_breast_cancer}
 SOURCES = {
     "crx": Source("credit/crx.data"),
-    "Australian": Source("credit/australian.dat", coded=[3, 4, 5, 11]),
+    "Australian": Source("credit/australian.dat", coded=[3, 4, 5, 11], separator=r"\s+"),
     "German": Source("credit/german.csv"),
     "Wisconsin original": Source("medical/breast-cancer-wisconsin.data", dropped=[0]),
-    "heart": Source("medical/heart.dat", coded=[2, 6, 10, 12]),
+    "heart": Source("medical/heart.dat", coded=[2, 6, 10, 12], separator=r"\s+"),
     "Haberman": Source("medical/haberman.csv"),
     "hepatitis": Source("medical/hepatitis.data", 0),
     "mammography": Source("medical/mammographic_masses.data", dropped=[0], coded=[2, 3]),
@@ -48,7 +49,7 @@ SOURCES = {
     "banknote": Source("general/banknote_authentication.csv"),
     "sonar": Source("general/sonar.csv"),
     "glass": Source("general/glass.data", dropped=[0]),
-    "ecoli": Source("general/ecoli.data", dropped=[0]),
+    "ecoli": Source("general/ecoli.data", dropped=[0], separator=r"\s+"),
     "inflammation": Source("mixed/acute_inflammation.csv", "Nephritis"),
     "automobile": Source("mixed/automobile.csv", "symboling"),
     "prostate": Source(
@@ -92,14 +93,37 @@ def load_all(names: Iterable[str], data: Path | None = None) -> dict[str, Table]
 
 
 def read_table(
-    path: Path, label: str | int = -1, dropped: Sequence[Any] = (), coded: Sequence[Any] = ()
+    path: Path,
+    label: str | int = -1,
+    dropped: Sequence[Any] = (),
+    coded: Sequence[Any] = (),
+    separator: str = ",",
 ) -> Table:
-    """Read a table. One whose `label` is a position has no header, and may be spaced out."""
+    """Read a table, which has no header if its `label` is a position, or raise `ValueError`."""
     named = isinstance(label, str)
-    options: Any = {"sep": ","} if named else {"sep": r"[,\s]+", "header": None, "engine": "python"}
     frame = pd.read_csv(
-        path, keep_default_na=False, na_values=["", "?"], encoding="utf-8", **options
-    )
-    labels = frame.pop(label if named else frame.columns[label]).to_numpy()
-    frame = frame.drop(columns=list(dropped)).astype(dict.fromkeys(coded, "category"))
-    return Table(frame.rename(columns=str), labels)
+        path,
+        sep=separator,
+        header=0 if named else None,
+        skipinitialspace=True,
+        keep_default_na=False,
+        na_values=["", "?", "NA", "NaN", "n/a"],
+        encoding="utf-8",
+    ).dropna(how="all")
+    if frame.shape[1] < 2 or (named and label not in frame):
+        raise ValueError(
+            f"{path} has no column {label!r}. It should have nothing above its first row, and "
+            f"{separator!r} between its fields. That row was read as {list(frame.columns)}."
+        )
+    for name, column in frame.select_dtypes("str").items():
+        frame[name] = column.str.strip()
+    labels = frame.pop(label if named else frame.columns[label])
+    if labels.isna().any():
+        raise ValueError(f"{path} has no label in row {labels.isna().idxmax()}, counted from 0.")
+    frame = frame.drop(columns=list(dropped)).dropna(axis=1, how="all")
+    for name, column in frame.select_dtypes(exclude="number").items():
+        text = column[column.notna() & pd.to_numeric(column, errors="coerce").isna()]
+        if 0 < len(text) < column.count() / 4:
+            raise ValueError(f"{path} has {text.iloc[0]!r} among the numbers of column {name!r}.")
+    frame = frame.astype(dict.fromkeys(coded, "category")).reset_index(drop=True)
+    return Table(frame.rename(columns=str), labels.to_numpy())
