@@ -225,6 +225,21 @@ def test_any_number_of_parts_on_a_coarse_grid_may_be_absent(n_missing):
     assert errors.mean() < 0.025
 
 
+@pytest.mark.slow
+def test_the_cells_of_a_grid_add_up_to_one_however_narrow_the_component():
+    rows = np.array([row for row in itertools.product(range(11), repeat=4) if sum(row) == 10]) / 10
+    rng, totals = np.random.default_rng(1), []
+    for concentration in np.logspace(0, 3.6, 40):
+        shapes, absence = concentration * rng.dirichlet(np.full(4, 1.5), 1), rng.random((1, 4))
+        mixture = with_absence(
+            [1.0], shapes, absence, step=np.full(4, 0.1), grid=np.array([10.0, 1])
+        )
+        totals.append(np.exp(predict(mixture, rows, "evidence")).sum() / 10**3)
+    # A fit would seek out any excess.
+    assert max(totals) < 1.03
+    assert np.median(abs(np.subtract(totals, 1))) < 0.001
+
+
 def beside_a_score(composition, score_masses):
     """Return a product of the composition, and a Beta column with a pile at 1."""
     family = bj.Product(score=(bj.Beta(), [0]), shares=(bj.Dirichlet(), [1, 2, 3, 4]))

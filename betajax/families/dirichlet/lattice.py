@@ -7,7 +7,7 @@ in a box is then a convolution, so the work grows only with the square of the nu
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,13 @@ class Boxes(NamedTuple):
     masks: Array  # (S + 1, C): how much of each it takes.
     signs: Array  # (C,)
     window: Array  # (W,): the window's nodes, counted from the value's.
+
+
+class _Gammas(NamedTuple):
+    """The Gamma variables behind the parts."""
+
+    rate: Array  # (K, B) or (K, 1)
+    excess: Array  # (d, K, B) or (d, K, 1): the log of the sum of each one's weights.
 
 
 class GridRows(NamedTuple):
@@ -123,17 +130,14 @@ def log_cell_densities(
     whole = rows.n_nodes.astype(shapes.dtype)
     # The lattice cannot show a narrower component, and the sums would underflow for one.
     shapes *= jnp.minimum(whole**2 / 4 / shapes.sum(axis=1, keepdims=True), 1)
-    expected = shapes if absence is None else shapes * jnp.exp(absence.present)
-    # The parts are Gamma variables, given their sum. Any rate would do, and this centres the sum.
-    total, used = expected.sum(axis=1, keepdims=True), shapes.T[..., None] > 0
-    usual_rate, own = total / whole, jnp.where(used, shapes.T[..., None], 1)
-    excess, log_steps = _log_excess(own, usual_rate[None]), jnp.log(whole / size)
+    used = shapes.T[..., None] > 0
+    own, log_steps = jnp.where(used, shapes.T[..., None], 1), jnp.log(whole / size)
     constant = (used.sum(axis=0, dtype=shapes.dtype) - 1) * log_steps
 
-    def weigh(nodes: Array, recorded: Array, boxes: Boxes, rate: Array) -> tuple[Array, Array]:
+    def weigh(nodes: Array, recorded: Array, boxes: Boxes, gammas: _Gammas) -> tuple[Array, Array]:
         """Return the weights in the windows, (d, W, K, B), and the log of their scale, (K, B)."""
         zeros, nodes = nodes == 0, nodes[:, None, None] + boxes.window[None, :, None, None]
-        logs = _log_weights(own[:, None], rate[None, None], nodes) - excess[:, None]
+        logs = _log_weights(own[:, None], gammas.rate[None, None], nodes) - gammas.excess[:, None]
         if absence is not None:
             absent, present = (each.T[:, None, :, None] for each in absence)
             absent = jnp.where(zeros[:, None, None] & (nodes == 0), absent, _NOTHING)
@@ -149,22 +153,36 @@ def log_cell_densities(
         return rows.n_nodes - nodes.sum(axis=0, dtype=jnp.int32)[None] - d * corners[:, None]
 
     def given_sum(
-        at_rate: Callable[[Array], Array], nodes: Array, zeros: Array, pooled: Any
+        log_weight: Callable[[_Gammas], Array], nodes: Array, zeros: Array, pooled: Array | None
     ) -> Array:
-        """Condition on the sum of the Gamma variables, given the log weights `at_rate`."""
-        if absence is None:
-            return constant + at_rate(usual_rate) - _log_gamma_density(total, usual_rate, whole)
-        others = dot(shapes, (nodes > 0).astype(shapes.dtype)) + pooled
-        zeros &= used[:, 0, :]
-        own_total, sums, log_weights = sum_rule(shapes, absence, zeros, others, size / whole / 2)
-        log_weights -= _log_gamma_density(own_total[None], sums / whole, whole)
-        return constant + jax.nn.logsumexp(log_weights + jax.lax.map(at_rate, sums / whole), axis=0)
+        """Take the parts for Gamma variables, and condition on their sum."""
+        total, rule = shapes.sum(axis=1, keepdims=True), None
+        if absence is not None:
+            others = dot(shapes, (nodes > 0).astype(shapes.dtype)) + (
+                0 if pooled is None else pooled
+            )
+            total, *rule = sum_rule(shapes, absence, zeros & used[:, 0], others, size / whole / 2)
+        # Any rate would do, and this centres the sum.
+        excess, offset = _log_excess(own, (total / whole)[None]), constant
+        if pooled is not None:
+            own_excess = _log_excess(jnp.where(pooled > 0, pooled, 1), total / whole)
+            offset -= jnp.where(pooled > 0, own_excess, 0)
+
+        def at(sums: Array) -> Array:
+            rate = sums / whole
+            return (
+                offset + log_weight(_Gammas(rate, excess)) - _log_gamma_density(total, rate, whole)
+            )
+
+        if rule is None:
+            return at(total)
+        return jax.nn.logsumexp(jax.lax.map(at, rule[0]) + rule[1], axis=0)
 
     def complete(nodes: Array) -> Array:
         left = left_over(nodes, rows.boxes)
 
-        def at_rate(rate: Array) -> Array:
-            weights, scale = weigh(nodes, used[:, 0], rows.boxes, rate)
+        def log_weight(gammas: _Gammas) -> Array:
+            weights, scale = weigh(nodes, used[:, 0], rows.boxes, gammas)
             if normal:
                 logs = _log_normal_sums(weights, rows.boxes, left[None])[0]
                 top = jax.lax.stop_gradient(logs.max(axis=0))
@@ -174,29 +192,28 @@ def log_cell_densities(
             cells = dot(rows.boxes.signs, boxes.reshape(len(boxes), -1)).reshape(boxes.shape[1:])
             return scale + _floored_log(cells)
 
-        return given_sum(at_rate, nodes, nodes == 0, 0)
+        return given_sum(log_weight, nodes, nodes == 0, None)
 
     def with_pooled(nodes: Array, missing: Array, pooled: Array) -> Array:
         """Let the missing parts make one of this shape, which takes up what the others leave."""
         box, rises = _boxes(size, shapes.dtype), _count(d * size + 1)[:, None, None]
         left, shape = left_over(nodes, box)[None] - rises, jnp.where(pooled > 0, pooled, 1)
 
-        def at_rate(rate: Array) -> Array:
-            weights, scale = weigh(nodes, ~missing, box, rate)
+        def log_weight(gammas: _Gammas) -> Array:
+            weights, scale = weigh(nodes, ~missing, box, gammas)
             if normal:
                 logs = _log_normal_sums(weights, box, rises)
             else:
                 sums = _convolve_all(_in_boxes(weights, box))
                 logs = jnp.where(sums > 0, _floored_log(sums), _NOTHING)
-            rest = (
-                _log_weights(shape[None], rate[None], left) - _log_excess(shape, usual_rate)[None]
-            )
+            rest = _log_weights(shape[None], gammas.rate[None], left)
             rest = jnp.where(pooled[None] > 0, rest, jnp.where(left == 0, 0, _NOTHING))
             return scale + jnp.maximum(jax.nn.logsumexp(logs[:, 0] + rest, axis=0), -1e4)
 
         n_missing = missing.sum(axis=0, dtype=shapes.dtype, keepdims=True)
         return (
-            given_sum(at_rate, nodes, (nodes == 0) & ~missing, pooled) + (1 - n_missing) * log_steps
+            given_sum(log_weight, nodes, (nodes == 0) & ~missing, pooled)
+            + (1 - n_missing) * log_steps
         )
 
     def incomplete(chunk: tuple[Array, Array]) -> Array:
@@ -207,6 +224,7 @@ def log_cell_densities(
 
         if absence is None:
             return with_pooled(nodes, missing, add_up(shapes, missing))
+        expected = shapes * jnp.exp(absence.present)
         doubtful = missing & (absence.present < 0).any(axis=0)[:, None]
         ranks = doubtful.cumsum(axis=0, dtype=jnp.int32) - 1
         listed = doubtful & (ranks < _MOST_LISTED)
