@@ -14,6 +14,7 @@ import betajax as bj
 from betajax import plot
 from betajax.cells import plain_cells
 from betajax.mixture.prediction import predict
+from experiments.benchmarks.rounding import record
 from tests.helpers import KEY
 
 WIDTH = 0.005
@@ -286,3 +287,15 @@ def test_a_product_finds_the_absent_parts_of_its_composition(tmp_path):
     assert np.isfinite(bj.criteria(result.mixture, x).mml)
     bj.save(tmp_path / "product.json", result.mixture)
     jax.tree.map(assert_array_equal, bj.load(tmp_path / "product.json"), result.mixture)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_part_that_passes_for_a_beta_on_its_own_still_gets_its_mass():
+    rng = np.random.default_rng(3)
+    shapes, absence = rng.uniform(2, 8, (1, 12)), rng.uniform(0.3, 0.7, (1, 12))
+    x = record(simulate(rng, shapes, absence, 600)[0], 20, keep_sums=True)
+    assert not bj.find_cells(x, family=bj.Dirichlet()).has_pile.all()
+    mixture = bj.fit(KEY, x, 1, family=bj.Dirichlet()).mixture
+    assert_allclose(mixture.masses[..., 0], absence, atol=0.06)
+    assert_allclose(mixture.params, shapes, rtol=0.2)

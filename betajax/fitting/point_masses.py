@@ -58,15 +58,27 @@ def solve_rivals(inputs: Inputs, solve: Callable[[Inputs], FitResult]) -> list[S
     plain = None if evidence.has_certain_pile() else solved(None)
     if plain and not evidence.leaves_room(plain[1]):
         return [plain]
-    piled = solved(piles)
-    paying = evidence.paying_piles(piled[1])
-    if not paying.any():
+
+    def paying(evidence: Evidence, beyond: AnyArray = np.False_) -> list[Solved]:
+        """Return the fit with the masses that pay, if any does `beyond` some known ones."""
+        piled = solved(evidence.cells.piles)
+        kept = evidence.paying_piles(piled[1])
+        if not (kept & ~beyond).any():
+            return []
+        if (kept == evidence.cells.has_pile).all():
+            return [piled]
+        return [solved(evidence.cells.piles * kept[..., None])]
+
+    if not (rivals := paying(evidence)):
         return [plain or solved(None)]
-    if (paying != inputs.encoding.cells.has_pile).any():
-        piled = solved(piles * paying[..., None])
-    if plain or int(piled[1].status) == Status.DEGENERATE:
-        return [piled, plain or solved(None)]
-    return [piled]
+    if plain or int(rivals[0][1].status) == Status.DEGENERATE:
+        rivals.append(plain or solved(None))
+    x, weights, cells = to_host((inputs.batch.x, inputs.batch.weights, evidence.cells))
+    further = inflate(inputs.family).encoder.further_piles(x, weights, cells)
+    if (further != piles).any():
+        encoding = inputs.encoding._replace(cells=cells._replace(piles=further))
+        rivals += paying(Evidence(inputs._replace(encoding=encoding)), cells.has_pile)
+    return rivals
 
 
 def solve_traced(inputs: Inputs, solve: Callable[[Inputs], FitResult]) -> FitResult:

@@ -9,12 +9,14 @@ import numpy as np
 from jax import Array
 
 from betajax.cells import Cells, Encoding
-from betajax.cells.geometry import on_piles
+from betajax.cells.geometry import at_edges, edge_widths, on_piles
 from betajax.data.batch import DataFlags
 from betajax.data.validation import Rule
 from betajax.families.core.continuous_encoder import ContinuousEncoder
 from betajax.families.protocols import Encoder
 from betajax.runtime.tracing import AnyArray, PyTree
+
+_OFTEN = 0.1
 
 
 class InflatedFeatures(NamedTuple):
@@ -63,6 +65,18 @@ class InflatedEncoder(Encoder):
     def possible_piles(self, cells: Cells) -> AnyArray:
         """Return those of the piles in `cells` that can have a mass."""
         return cells.piles
+
+    def further_piles(self, x: np.ndarray, weights: np.ndarray, cells: Cells) -> np.ndarray:
+        """Return the piles, with one more at 0 for each part of a composition that is often 0.
+
+        On its own such a part may pass for a Beta with a small shape. Only a fit shows that the
+        other parts leave it no such Beta.
+        """
+        parts = self.base.may_pile(x.shape[1]) & ~self.base.free_ranges(x.shape[1])
+        often = at_edges(x.T, cells)[0] @ weights >= max(_OFTEN * weights.sum(), 5)
+        added, piles = parts & often & cells.varies & ~cells.has_pile[:, 0], cells.piles.copy()
+        piles[added, 0, 1] = edge_widths(cells)[added, 0]
+        return piles
 
     def find_levels(self, x: AnyArray, weights: AnyArray | None, cells: Cells) -> AnyArray | None:
         """Find those of the base encoder."""
