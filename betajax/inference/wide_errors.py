@@ -104,6 +104,7 @@ def _solve(
         direction = residual / diagonal + new_size / jnp.where(size > 0, size, 1) * direction
         return solution, residual, direction, new_size, curvature > 0, n_steps + 1
 
-    start = jnp.zeros_like(target), target, target / diagonal, first, jnp.array(True), jnp.int32(0)
+    start: tuple[Array, ...] = (0 * target, target, target / diagonal, first)
+    start += jnp.array(True), jnp.int32(0)
     solution, _, _, size, _, _ = jax.lax.while_loop(unfinished, step, start)
     return solution, size <= _RESIDUAL**2 * first

@@ -288,7 +288,7 @@ class RegressionEstimator(RegressorMixin, BaseEstimator):
             # Similar numbers of rows share a program.
             rows = pad_rows((covariates, given(table)), padded_size(n), 1)
             result = dataclasses.replace(self.result_, standard_errors=None)
-            return np.array(np.asarray(questions.ask(result, *rows, question))[:n])
+            return np.array(np.asarray(questions.ask(result, *rows, question=question))[:n])
 
     def _trials(self, trials: Any, table: Any) -> np.ndarray | None:
         """Return each row's trials, if the response is a count."""

@@ -158,9 +158,8 @@ def log_cell_densities(
         """Take the parts for Gamma variables, and condition on their sum."""
         total, rule = shapes.sum(axis=1, keepdims=True), None
         if absence is not None:
-            others = dot(shapes, (nodes > 0).astype(shapes.dtype)) + (
-                0 if pooled is None else pooled
-            )
+            others = dot(shapes, (nodes > 0).astype(shapes.dtype))
+            others += 0 if pooled is None else pooled
             total, *rule = sum_rule(shapes, absence, zeros & used[:, 0], others, size / whole / 2)
         # Any rate would do, and this centres the sum.
         excess, offset = _log_excess(own, (total / whole)[None]), constant
@@ -169,10 +168,8 @@ def log_cell_densities(
             offset -= jnp.where(pooled > 0, own_excess, 0)
 
         def at(sums: Array) -> Array:
-            rate = sums / whole
-            return (
-                offset + log_weight(_Gammas(rate, excess)) - _log_gamma_density(total, rate, whole)
-            )
+            logs = offset + log_weight(_Gammas(sums / whole, excess))
+            return logs - _log_gamma_density(total, sums / whole, whole)
 
         if rule is None:
             return at(total)
@@ -211,10 +208,8 @@ def log_cell_densities(
             return scale + jnp.maximum(jax.nn.logsumexp(logs[:, 0] + rest, axis=0), -1e4)
 
         n_missing = missing.sum(axis=0, dtype=shapes.dtype, keepdims=True)
-        return (
-            given_sum(log_weight, nodes, (nodes == 0) & ~missing, pooled)
-            + (1 - n_missing) * log_steps
-        )
+        logs = given_sum(log_weight, nodes, (nodes == 0) & ~missing, pooled)
+        return logs + (1 - n_missing) * log_steps
 
     def incomplete(chunk: tuple[Array, Array]) -> Array:
         nodes, missing = chunk

@@ -18,7 +18,7 @@ from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
 
 
-def ask(result: Regression, covariates: Covariates, given: PyTree, question: Any) -> Array:
+def ask(result: Regression, covariates: Covariates, given: PyTree, *, question: Any) -> Array:
     """Return ``question(mixtures, *given)``, where both hold one entry for each row of a block."""
     return by_row(_answer, (result,), (covariates, given), 1, question=question)
 
