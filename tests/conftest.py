@@ -36,6 +36,12 @@ EXTENDED = (
     "test_quantiles_and_their_derivatives",
     "test_intervals_cover_the_truth",
     "test_em_step_never_lowers_the_likelihood",
+    # The search
+    "test_default_fit_does_as_well_as_one_started_at_the_truth[3]",
+    "test_a_wide_background_is_one_component",
+    "test_components_of_unlike_widths_are_found[U and J]",
+    "test_labels_overrule_the_order_of_a_warm_start",
+    "test_ten_counts_in_three_hundred_classes",
     # Copulas
     "test_em_steps_rise_to_the_penalised_optimum",
     "test_a_shared_correlation_is_the_maximum",
@@ -48,6 +54,8 @@ EXTENDED = (
     "test_the_copula_gives_a_box_its_probability",
     "test_the_copula_keeps_its_correlations_on_a_five_point_scale",
     # Rounding and piles
+    "test_the_cells_of_a_grid_add_up_to_one",
+    "test_one_component_is_the_maximum_of_the_interval_likelihood[shapes2-6]",
     "test_a_pile_in_a_column_without_clusters",
     "test_clusters_are_found_with_a_fifth_of_the_values_missing",
     "test_coarse_compositions_give_their_shapes",
@@ -64,6 +72,7 @@ EXTENDED = (
     "test_structural_zeros_use_up_no_components",
     "test_the_peaks_of_clusters_on_a_coarse_scale_get_no_masses",
     # Large data
+    "test_grid_search_in_two_processes",
     "test_a_sweep_on_rounded_float32_values",
     "test_chunks_and_memory_maps_reach_the_optimum",
     "test_twelve_arrays_of_thousands_of_probes_fit_with_their_gaps",
