@@ -54,7 +54,7 @@ class Inputs(NamedTuple):
     n_init: AnyArray
     blank_history: AnyArray  # The history of no iterations, whose size must be static.
     placement: Placement
-    thorough: AnyArray = np.True_  # False asks for a short search, for an unlikely candidate.
+    thorough: AnyArray = np.True_  # False asks for a short search, where a rough fit will do.
     search_flags: DataFlags | None = None  # Those of a cheaper likelihood for the search, if any.
     merged_rows: AnyArray = np.float32(0)  # The number of rows, if their repeats were merged.
     chooses_columns: AnyArray = np.False_

@@ -1,24 +1,25 @@
 """`segment`: EM on an image's patches, with each patch's neighbours as its prior."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from betajax.data.arguments import check_count
+from betajax.data.arguments import check_count, check_key
 from betajax.data.blocks import pad_rows, padded_size
 from betajax.em.steps import em_step
 from betajax.families import Beta, CopulaBeta
 from betajax.families.protocols import Family, check_family
-from betajax.fitting.fit import find_cells, fit
+from betajax.fitting.fit import find_cells
+from betajax.fitting.inputs import validate
+from betajax.fitting.options import FitOptions
+from betajax.fitting.solve import solve_inputs
 from betajax.mixture.density import responsibilities
 from betajax.segmentation.patches import FEATURE_STEP, MAX_PATCHES, patch_features, pixel_labels
 from betajax.segmentation.potts import N_SWEEPS, RADIUS, STRENGTH, check_prior, potts_prior, smooth
 
-_TOL_PER_PATCH = 1e-3
-"""The plain fit is only a start, so it need not be exact."""
+_TOL_PER_PATCH, _START_PATCHES = 1e-3, 4096
+"""The plain fit is only a start, so a short search on a sample of the patches will do."""
 
 
 def segment(
@@ -66,6 +67,7 @@ def segment(
     ValueError
         If the image is misshapen or not finite, or an option is out of range.
     """
+    check_key(key)
     n_segments = check_count("n_segments", n_segments, 1)
     n_sweeps = check_count("n_sweeps", n_sweeps, 0)
     features = patch_features(image, texture=texture, max_patches=max_patches)
@@ -102,8 +104,12 @@ def _label_patches(
     x, weights = as_rows(features), as_rows(np.ones(n), 0)[:, 0]
     start = as_rows(smooth(features, radius=radius / 2)) if strength else x
     cells = find_cells(x, family=family, sample_weight=weights, resolution=FEATURE_STEP)
-    options: dict[str, Any] = {"sample_weight": weights, "cells": cells, "tol": _TOL_PER_PATCH * n}
-    mixture = fit(key, start, n_segments, family=family, point_masses=False, **options).mixture
+    some = start[np.sort(np.random.default_rng(0).permutation(n)[:_START_PATCHES])]
+    options = FitOptions(
+        family=family, cells=cells, point_masses=False, tol=_TOL_PER_PATCH * len(some)
+    )
+    inputs = validate(some, n_segments, options)._replace(thorough=np.False_)
+    mixture = solve_inputs(key, inputs, None).mixture
     # An even prior lets this call share its compiled program with those below.
     prior = np.ones((len(x), n_segments))
     probabilities = as_grid(responsibilities(mixture, start, row_prior=prior))
