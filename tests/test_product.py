@@ -165,3 +165,21 @@ def test_a_column_of_categories_has_no_states_and_no_differences():
     assert bj.states(mixture, [0, 1]).tolist() == [-1, -1]
     with pytest.raises(ValueError, match="not of categories"):
         bj.difference_cdf(mixture, mixture, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_others", [0, 3000])
+def test_a_rounded_row_is_scored_by_its_cell_whatever_rows_are_beside_it(n_others):
+    step, rng = 1e-4, np.random.default_rng(0)
+    shapes = np.array([[2.0, 2], [2e7, 3e7]])  # The second is 0.7 steps wide.
+    kinds = np.array([[0.7, 0.3], [0.2, 0.8]])
+    family = bj.Product(score=(bj.Beta(), [0]), kind=(bj.Categorical(), [1]))
+    values = np.r_[0.4001, 0.4003, rng.uniform(0.5, 0.9, n_others).repeat(2)].round(4)
+    x = np.c_[values, np.arange(len(values)) % 2]
+    params = {"score": shapes[:, None], "kind": kinds[:, None]}
+    mixture = bj.Mixture(family, [0.5, 0.5], params)
+    mixture = mixture.replace(cells=mixture.cells._replace(step=np.array([step, 0])))
+    upper, lower = (stats.beta.cdf(values[:2, None] + s, *shapes.T) for s in (step / 2, -step / 2))
+    joint = (upper - lower) * kinds.T
+    found = bj.responsibilities(mixture, x)[:2]
+    np.testing.assert_allclose(found, joint / joint.sum(axis=1, keepdims=True), atol=1e-4)

@@ -208,9 +208,10 @@ class BetaEncoder(AveragedBetaEncoder):
         """Find the levels only if they leave no value out."""
         return find_all_levels(x, cells)
 
-    def lacks_levels(self, flags: DataFlags) -> bool:
-        """Tell whether rounded values have no table."""
-        return flags.ties and flags.levels is None
+    def centre_flags(self, encoding: Encoding) -> DataFlags | None:
+        """Read rounded values as points if they have no table."""
+        flags = encoding.flags
+        return flags.untied if flags.ties and flags.levels is None else None
 
     def search_flags(self, encoding: Encoding) -> DataFlags | None:
         """Leave out the levels of fine columns, whose table costs much and moves maxima little."""

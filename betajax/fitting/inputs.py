@@ -54,11 +54,11 @@ class Inputs(NamedTuple):
     n_init: AnyArray
     blank_history: AnyArray  # The history of no iterations, whose size must be static.
     placement: Placement
-    thorough: AnyArray = np.True_  # False asks for a short search, where a rough fit will do.
     search_flags: DataFlags | None = None  # Those of a cheaper likelihood for the search, if any.
     merged_rows: AnyArray = np.float32(0)  # The number of rows, if their repeats were merged.
     chooses_columns: AnyArray = np.False_
-    sure_piles: AnyArray = np.False_  # This and the next are those of `FitOptions`.
+    thorough: AnyArray = np.True_  # This and the next two are those of `FitOptions`.
+    sure_piles: AnyArray = np.False_
     scouting: AnyArray = np.False_
     searched: AnyArray = np.False_  # `init` is the result of a search, so none is needed.
 
@@ -144,6 +144,7 @@ def validate(
         search_flags=family.encoder.search_flags(encoding),
         merged_rows=np.float32(merged * x.shape[0]),
         chooses_columns=np.bool_(choosing),
+        thorough=np.bool_(options.thorough),
         sure_piles=np.bool_(options.sure_piles),
         scouting=np.bool_(options.scouting),
         searched=np.bool_(len(options.searched) > 0),

@@ -35,6 +35,7 @@ class FitOptions(ModelOptions):
     select_columns: bool | str = False
     devices: Any = None
     callback: Callback | None = None
+    thorough: bool = True  # False asks for a short search, where a rough fit will do.
     # The rest are for `TableMixture` alone.
     sure_piles: bool = False  # Every pile gets a mass, and no model without them is tried.
     scouting: bool = False  # The cheaper likelihood of the search is used to the end.

@@ -94,10 +94,10 @@ class RowScorer(NamedTuple):
     @classmethod
     def of(cls, mixture: Mixture, flags: DataFlags) -> RowScorer:
         """Do the work that depends on the parameters alone."""
-        from_centres = mixture.family.encoder.lacks_levels(flags)
-        encoding = encoding_of(mixture, flags.untied if from_centres else flags)
+        centred = mixture.family.encoder.centre_flags(Encoding(mixture.cells, flags))
+        encoding = encoding_of(mixture, centred or flags)
         costs = mixture.family.costs(mixture.params, encoding)
-        return cls(Scorer.of(mixture, encoding), costs, from_centres)
+        return cls(Scorer.of(mixture, encoding), costs, centred is not None)
 
     def score(self, rows: Batch) -> tuple[Block, Array, Array]:
         """Return the block, log p(row, component) less the offsets, (K, B), and those, (B,)."""

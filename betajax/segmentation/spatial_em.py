@@ -10,10 +10,8 @@ from betajax.data.blocks import pad_rows, padded_size
 from betajax.em.steps import em_step
 from betajax.families import Beta, CopulaBeta
 from betajax.families.protocols import Family, check_family
-from betajax.fitting.fit import find_cells
-from betajax.fitting.inputs import validate
+from betajax.fitting.fit import find_cells, fit_with
 from betajax.fitting.options import FitOptions
-from betajax.fitting.solve import solve_inputs
 from betajax.mixture.density import responsibilities
 from betajax.segmentation.patches import FEATURE_STEP, MAX_PATCHES, patch_features, pixel_labels
 from betajax.segmentation.potts import N_SWEEPS, RADIUS, STRENGTH, check_prior, potts_prior, smooth
@@ -105,11 +103,9 @@ def _label_patches(
     start = as_rows(smooth(features, radius=radius / 2)) if strength else x
     cells = find_cells(x, family=family, sample_weight=weights, resolution=FEATURE_STEP)
     some = start[np.sort(np.random.default_rng(0).permutation(n)[:_START_PATCHES])]
-    options = FitOptions(
-        family=family, cells=cells, point_masses=False, tol=_TOL_PER_PATCH * len(some)
-    )
-    inputs = validate(some, n_segments, options)._replace(thorough=np.False_)
-    mixture = solve_inputs(key, inputs, None).mixture
+    tol = _TOL_PER_PATCH * len(some)
+    options = FitOptions(family=family, cells=cells, point_masses=False, tol=tol, thorough=False)
+    mixture = fit_with(key, some, n_segments, options).mixture
     # An even prior lets this call share its compiled program with those below.
     prior = np.ones((len(x), n_segments))
     probabilities = as_grid(responsibilities(mixture, start, row_prior=prior))

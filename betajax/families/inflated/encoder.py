@@ -86,9 +86,9 @@ class InflatedEncoder(Encoder):
         """Find those of the base encoder."""
         return self.base.find_all_levels(x, cells)
 
-    def lacks_levels(self, flags: DataFlags) -> bool:
+    def centre_flags(self, encoding: Encoding) -> DataFlags | None:
         """Ask the base encoder."""
-        return self.base.lacks_levels(flags)
+        return self.base.centre_flags(encoding)
 
     def search_flags(self, encoding: Encoding) -> DataFlags | None:
         """Take the base encoder's shortcut for complete rows, since most rows may have a pile."""

@@ -39,6 +39,14 @@ class ProductCosts(Costs):
 
     parts: dict[str, Costs]
 
+    def cell_correction(self, x: Array) -> Array | float:
+        """Add up those of the parts that have no table of levels."""
+        each = ((self.parts[part.name], part.rows(x)) for part in self.family.parts)
+        return sum(
+            (own.cell_correction(rows) for own, rows in each if own.encoding.flags.levels is None),
+            start=0.0,
+        )
+
     def curvature(self, features: ByPart, responsibilities: Array) -> ByPart:
         """Gather what each part needs."""
         return {k: own.curvature(features[k], responsibilities) for k, own in self.parts.items()}

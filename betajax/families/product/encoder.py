@@ -1,6 +1,7 @@
 """The features of a table whose groups of columns are read by different encoders."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -140,9 +141,23 @@ class ProductEncoder(Encoder):
             p.name: p.encoder.find_levels(p.rows(x), weights, p.cells(cells)) for p in self.parts
         }
 
+    def find_all_levels(self, x: AnyArray, cells: Cells) -> PyTree:
+        """Find those of each part."""
+        return {p.name: p.encoder.find_all_levels(p.rows(x), p.cells(cells)) for p in self.parts}
+
+    def centre_flags(self, encoding: Encoding) -> DataFlags | None:
+        """Change those of the parts that have no table."""
+        return self._with_changes(encoding, lambda encoder, own: encoder.centre_flags(own))
+
     def search_flags(self, encoding: Encoding) -> DataFlags | None:
         """Take the shortcuts that the parts offer."""
-        found = {p.name: p.encoder.search_flags(p.encoding(encoding)) for p in self.parts}
+        return self._with_changes(encoding, lambda encoder, own: encoder.search_flags(own))
+
+    def _with_changes(
+        self, encoding: Encoding, change: Callable[[Encoder, Encoding], DataFlags | None]
+    ) -> DataFlags | None:
+        """Return the flags after each part's `change`, or None if no part makes one."""
+        found = {p.name: change(p.encoder, p.encoding(encoding)) for p in self.parts}
         if all(flags is None for flags in found.values()):
             return None
         own = {p.name: found[p.name] or p.flags(encoding.flags) for p in self.parts}

@@ -112,9 +112,9 @@ class Encoder(Static, abc.ABC):
         """Return `levels` with which a row's answer does not depend on the other rows."""
         return self.find_levels(x, None, cells)
 
-    def lacks_levels(self, flags: DataFlags) -> bool:
-        """Tell whether rows with these flags need the `cell_correction` of the family's costs."""
-        return False
+    def centre_flags(self, encoding: Encoding) -> DataFlags | None:
+        """Return flags that read cells at their centres, if the rows need a `cell_correction`."""
+        return None
 
     def search_flags(self, encoding: Encoding) -> DataFlags | None:
         """Return flags for a cheaper likelihood with nearly the same maxima, if there is one."""

@@ -133,12 +133,12 @@ class Regressed(Family):
     def _score_row(self, params: PyTree, row: Array, encoding: Encoding) -> Array:
         """Score a recorded value as a mixture without covariates would, (K,)."""
         family = self.response
-        if from_centre := family.encoder.lacks_levels(encoding.flags):
-            encoding = encoding._replace(flags=encoding.flags.untied)
+        if centred := family.encoder.centre_flags(encoding):
+            encoding = encoding._replace(flags=centred)
         features, offset = family.encoder.features(row[None], encoding)
         terms = family.coefficients(family.natural(params, encoding.cells), encoding)
         total = family.log_densities(terms, features) + offset[None]
-        if from_centre:
+        if centred:
             total += family.costs(params, encoding).cell_correction(row[None])
         return total[:, 0]
 
