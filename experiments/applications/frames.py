@@ -92,6 +92,11 @@ def load_all(names: Iterable[str], data: Path | None = None) -> dict[str, Table]
     return {name: load(name, data) for name in names}
 
 
+def load_twins(data: Path | None = None) -> np.ndarray:
+    """Return the gut microbiome counts of the twin study, with a row for each sample."""
+    return read_table(report.data_path("counts/Twins.csv", data), "Taxa").x.to_numpy(float).T
+
+
 def read_table(
     path: Path,
     label: str | int = -1,

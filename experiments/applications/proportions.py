@@ -15,6 +15,7 @@ from sklearn.model_selection import KFold
 
 import betajax as bj
 from experiments import report
+from experiments.applications import frames
 
 TABLES = {
     "LossAversion": (
@@ -61,8 +62,8 @@ def main(data: Path | None = None) -> None:
     """Write results/proportions.md."""
     rows = []
     for name, (path, response, top, formula) in TABLES.items():
-        table = pd.read_csv(report.data_path(path, data))
-        rows.append([name, *compare(table, table[response].to_numpy() / top, formula)])
+        table, y = frames.read_table(report.data_path(path, data), response)
+        rows.append([name, *compare(table, y / top, formula)])
     header = ["table", "zeros: observed, fitted", "ones", "squared error over a fractional logit's"]
     report.write_tables("proportions", report.table("Five folds", header, rows))
 

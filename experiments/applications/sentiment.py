@@ -3,6 +3,7 @@
 Run as `python -m experiments.applications.sentiment [data folder]`.
 """
 
+import csv
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from scipy.special import expit
 from sklearn.cluster import KMeans
@@ -91,12 +93,12 @@ CLUSTERERS: dict[str, Callable[..., Any]] = {
 
 def read_corpus(name: str, data: Path | None) -> Corpus:
     """Return the sentences and their labels, 1 for positive."""
-    text = report.data_path(f"sentiment/{name}_labelled.txt", data).read_text(encoding="utf-8")
-    # Some sentences hold characters at which `splitlines` would break.
-    sentences, labels = zip(
-        *(line.rsplit("\t", 1) for line in text.strip().split("\n")), strict=True
-    )
-    return np.array(sentences), np.array(labels, int)
+    path = report.data_path(f"sentiment/{name}_labelled.txt", data)
+    # The sentences hold quotation marks that do not pair up.
+    table = pd.read_csv(path, sep="\t", header=None, quoting=csv.QUOTE_NONE).dropna(how="all")
+    if table.shape[1] != 2 or table[0].isna().any() or not table[1].isin([0, 1]).all():
+        raise ValueError(f"Each line of {path} must hold a sentence, a tab, and 0 or 1.")
+    return table[0].to_numpy(str), table[1].to_numpy(int)
 
 
 def word_scores(counts: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import pandas as pd
 from sklearn.preprocessing import MinMaxScaler
 from tqdm import tqdm
 
@@ -94,8 +93,7 @@ def real_tables(data: Path | None) -> Iterator[tuple[str, bj.Family, np.ndarray,
         x = frame.assign(**ranks).astype(float)
         x = MinMaxScaler(clip=True).fit_transform(x.fillna(x.median()))
         yield name, bj.Beta(), x, len(np.unique(y))
-    twins = pd.read_csv(report.data_path("counts/Twins.csv", data), index_col=0)
-    yield "twin study", bj.DirichletMultinomial(), twins.to_numpy(float).T, 4
+    yield "twin study", bj.DirichletMultinomial(), frames.load_twins(data), 4
 
 
 def between_keys(data: Path | None) -> str:

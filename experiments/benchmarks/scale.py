@@ -17,13 +17,13 @@ import jax
 import matplotlib.pyplot as plt
 import nongaussian_mixtures
 import numpy as np
-import pandas as pd
 import psutil
 from scipy import sparse
 from sklearn.mixture import GaussianMixture
 
 import betajax as bj
 from experiments import report
+from experiments.applications import frames
 from experiments.benchmarks.problems import Design, random_problem
 from experiments.benchmarks.timing import (
     SEEDS,
@@ -84,7 +84,7 @@ def sweep() -> None:
 def counts() -> None:
     """Print the Twins fit with ten keys beside R's, if R is there, and three sparse tables."""
     path = report.data_path("counts/Twins.csv")
-    x = pd.read_csv(path, index_col=0).to_numpy().T
+    x = frames.load_twins()
     models = [bj.DirichletMultinomialMixture(4, random_state=seed) for seed in SEEDS]
     ours = np.array([best_time(functools.partial(m.fit, x), repeats=1)[0] for m in models])
     reached = [model.log_likelihood_ for model in models]
