@@ -29,7 +29,7 @@ def photograph(name: str) -> np.ndarray:
 
 
 def main() -> None:
-    """Print the seconds of two calls of `segment`, and of the peer. Only the very first compiles."""
+    """Print the seconds of two calls of `segment`, and of the peer. The first call compiles."""
     forget_programs()
     rows, model = [], GaussianMixture(N_SEGMENTS, random_state=0)
     for name in PHOTOGRAPHS:
