@@ -13,6 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import betajax as bj
+from betajax.runtime.compiled import on_compilation
 
 SHAPES = {
     "ill": np.array([[[3, 12], [3, 12]], [[12, 3], [12, 3]]]),
@@ -183,3 +184,18 @@ def test_refuses_bad_arguments(model, options, error, message):
         model.fit(X, y, **options)
     with pytest.raises(NotFittedError):
         model.predict(X)
+
+
+@pytest.mark.slow
+def test_classes_of_unlike_sizes_share_their_programs(monkeypatch):
+    monkeypatch.setenv("BETAJAX_CACHE_DIR", "off")
+    rng, y = np.random.default_rng(0), np.repeat([0, 1, 2], [1000, 200, 30])
+    X = rng.beta(2.0 + y[:, None], 3, (len(y), 2))
+    model, compiled = bj.MixtureClassifier(bj.BetaMixture(random_state=0)), []
+    model.fit(rng.beta(2, 3, (2000, 2)), np.repeat([0, 1], 1000))
+    with on_compilation(lambda: compiled.append(1)):
+        model.fit(X, y)
+    assert not compiled
+    for label, estimator in enumerate(model.estimators_):
+        expected = [stats.beta.fit(column, floc=0, fscale=1)[:2] for column in X[y == label].T]
+        np.testing.assert_allclose(estimator.shapes_[0], expected, rtol=1e-4)

@@ -50,10 +50,10 @@ class Batch(NamedTuple):
         weights = jnp.ones(self.x.shape[0], self.x.dtype) if self.weights is None else self.weights
         return weights if self.valid is None else jnp.where(self.valid, weights, jnp.nan)
 
-    def padded(self, padding: PyTree, multiple: int = 1) -> Batch:
-        """Add rows of weight zero to concrete data, up to one of a few sizes."""
+    def padded(self, padding: PyTree, multiple: int = 1, least: int = 0) -> Batch:
+        """Add rows of weight zero to concrete data, up to one of a few sizes from `least` on."""
         n = self.x.shape[0]
-        size = multiple * padded_size(-(-n // multiple))
+        size = multiple * padded_size(-(-max(n, least) // multiple))
         weights = aligned_empty((size,), self.x.dtype)
         weights[:n], weights[n:] = 1 if self.weights is None else self.weights, 0
         x, *others = pad_rows((self.x, self.log_priors, self.covariates), size, (padding, 0, 0))

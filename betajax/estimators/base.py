@@ -127,6 +127,7 @@ class MixtureEstimator(FittedMixture):
     _params_name: ClassVar[str] = "shapes"
     """What the first part of `params` holds. The attribute of that name gives it."""
     _input_tags: ClassVar[dict[str, bool]] = {}
+    _least_rows = 0  # A classifier sets this option of `FitOptions` while it fits a class.
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Complete a built-in estimator's docstring with the parameters and attributes above."""
@@ -270,7 +271,7 @@ class MixtureEstimator(FittedMixture):
             )
         names = FitOptions.__dataclass_fields__.keys() - {"init", "fixed"}
         options = {name: value for name, value in vars(self).items() if name in names}
-        options |= model | per_row | {"family": self.family}
+        options |= model | per_row | {"family": self.family, "least_rows": self._least_rows}
         with self._reading(X, layout, reset=not warm) as x, self._progress() as options["callback"]:
             devices = jax.local_devices()
             if x.shape[0] >= _ROWS_PER_DEVICE * len(devices):

@@ -1,6 +1,7 @@
 """A classifier that fits one mixture to each class and combines them by Bayes' rule."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -29,6 +30,7 @@ from sklearn.utils.validation import (
 
 from betajax.cells import new_cells
 from betajax.cells.geometry import on_piles
+from betajax.data.blocks import SINGLE_BLOCK
 from betajax.data.intervals import Intervals
 from betajax.data.weights import are_frequencies, as_weights, check_weight_kind, is_wide, weigh
 from betajax.estimators.base import MixtureEstimator
@@ -40,6 +42,9 @@ from betajax.fitting.fit import find_cells
 from betajax.runtime.arrays import take
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import PyTree
+
+_CHEAP_VALUES = 2**15
+"""A fit to so many values takes far less time than its compilation."""
 
 
 class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
@@ -159,16 +164,23 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
             [len(rows) if weights is None else weights[rows].sum() for rows in members]
         )
         sizes = self._sizes()
+        # Small classes are padded to one size, since each size would be compiled anew.
+        cheap_rows = min(_CHEAP_VALUES // math.prod(table.shape[1:]), SINGLE_BLOCK)
+        least_rows = max((len(rows) for rows in members if len(rows) <= cheap_rows), default=0)
 
         def fit_class(label: Any, rows: np.ndarray, estimator: Any) -> Any:
             if label in sizes:
                 estimator.set_params(n_components=sizes[label])
             options = _check_method_params(table, params, rows)
+            if isinstance(estimator, MixtureEstimator):
+                estimator._least_rows = least_rows
             try:
                 return estimator.fit(_take_rows(X, rows), **options)
             except ValueError as error:
                 error.add_note(f"Raised while fitting class {label!r}, of {len(rows)} row(s).")
                 raise
+            finally:
+                vars(estimator).pop("_least_rows", None)
 
         classes = list(zip(self.classes_.tolist(), members, strict=True))
         _settle_for_all_rows(template, table, weights)

@@ -127,7 +127,8 @@ def validate(
         possible = jnp.isfinite(batch.log_priors.max(axis=1))
         batch = batch._replace(valid=possible if batch.valid is None else batch.valid & possible)
     if namespace(batch) is np:
-        batch, placement = _arrange(family.encoder, batch, encoding, options.devices)
+        least = 0 if merged else options.least_rows  # Rows are merged because each is costly.
+        batch, placement = _arrange(family.encoder, batch, encoding, options.devices, least)
     elif batch.weights is None:
         batch = batch._replace(weights=_row_weights(batch))
     return Inputs(
@@ -353,11 +354,11 @@ def _row_weights(batch: Batch) -> Array:
 
 
 def _arrange(
-    encoder: Encoder, batch: Batch, encoding: Encoding, devices: Any
+    encoder: Encoder, batch: Batch, encoding: Encoding, devices: Any, least_rows: int
 ) -> tuple[Batch, Placement]:
     """Order and pack the rows, and pad them to a standard size that the devices can share."""
     if not is_traced(encoding) and (order := encoder.row_order(batch.x, encoding)) is not None:
         batch = jax.tree.map(lambda leaf: leaf.take(order, axis=0), batch)
     batch = batch._replace(x=encoder.pack(batch.x))
     devices = [None] if devices is None or isinstance(batch.x, SparseRows) else devices
-    return batch.padded(encoder.padding, len(devices)), Placement.over(devices)
+    return batch.padded(encoder.padding, len(devices), least_rows), Placement.over(devices)

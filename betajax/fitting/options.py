@@ -36,6 +36,7 @@ class FitOptions(ModelOptions):
     devices: Any = None
     callback: Callback | None = None
     thorough: bool = True  # False asks for a short search, where a rough fit will do.
+    least_rows: int = 0  # Fewer rows are padded to so many, so that several fits share programs.
     # The rest are for `TableMixture` alone.
     sure_piles: bool = False  # Every pile gets a mass, and no model without them is tried.
     scouting: bool = False  # The cheaper likelihood of the search is used to the end.
