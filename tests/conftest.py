@@ -43,6 +43,7 @@ EXTENDED = (
     # The search
     "test_default_fit_does_as_well_as_one_started_at_the_truth[3]",
     "test_a_wide_background_is_one_component",
+    "test_message_length_finds_the_true_number_of_separated_components",
     "test_components_of_unlike_widths_are_found[U and J]",
     "test_labels_overrule_the_order_of_a_warm_start",
     "test_ten_counts_in_three_hundred_classes",
