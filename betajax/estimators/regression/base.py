@@ -33,7 +33,7 @@ from betajax.fitting.options import MAX_ITER, N_INIT, FitOptions
 from betajax.fitting.result import Status
 from betajax.inference.regression import model, questions
 from betajax.inference.regression.fit import TOL, Design, Regressor, score_solution
-from betajax.inference.regression.inputs import CollinearError, as_covariates
+from betajax.inference.regression.inputs import CollinearError, as_design
 from betajax.inference.regression.result import Regression, RegressionCoefficients
 from betajax.runtime.arrays import take
 
@@ -284,7 +284,7 @@ class RegressionEstimator(RegressorMixin, BaseEstimator):
             columns = {str(j): values for j, values in enumerate(by_place)} | columns
             columns |= {f"x{j}": values for j, values in enumerate(by_place)}
         with jax.enable_x64():
-            covariates = as_covariates(self._covariates(columns, n, offset), n, np.float64)
+            covariates = self._covariates(columns, n, as_design("offset", offset, n, np.float64))
             # Similar numbers of rows share a program.
             rows = pad_rows((covariates, given(table)), padded_size(n), 1)
             result = dataclasses.replace(self.result_, standard_errors=None)

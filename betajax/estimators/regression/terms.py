@@ -5,6 +5,7 @@ from `TRANSFORMS` with its arguments, ``("column", name)`` or ``("number", value
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -39,14 +40,12 @@ class Terms(NamedTuple):
 
     def matrix(self, columns: Columns, n_rows: int) -> np.ndarray:
         """Return the design, (N, p)."""
-
-        def cross(left: list[np.ndarray], factor: Factor) -> list[np.ndarray]:
-            return [first * second for second in _encode(factor, columns) for first in left]
-
-        ones = [np.ones(n_rows)]
-        return np.array(
-            [v for each in self.products for v in functools.reduce(cross, each, ones)]
-        ).T
+        rows: list[np.ndarray] = []
+        for factors in self.products:
+            # The first factor's levels vary fastest.
+            coded: list[Any] = [_encode(factor, columns) for factor in factors][::-1]
+            rows += (functools.reduce(np.multiply, v or [1]) for v in itertools.product(*coded))
+        return np.array([np.broadcast_to(row, n_rows) for row in rows], float).T
 
 
 INTERCEPT = Terms(("Intercept",), ((),))

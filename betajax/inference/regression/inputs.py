@@ -57,24 +57,28 @@ def as_covariates(
         raise ValueError("precision and the offsets need a design X for the mean.")
     if given.mean is not None and given.precision is None:
         given = given._replace(precision=np.ones(n_rows, dtype))
+    named = zip(_ARGUMENTS, given, strict=True)
+    return Covariates(*(as_design(*each, n_rows, dtype, counted) for each in named))
 
-    def check(name: str, values: Any) -> AnyArray:
-        if values is None:
-            return None
-        matrix = as_floats(values, dtype)
-        if matrix.ndim not in (1, 2) or len(matrix) != n_rows or not matrix.size:
-            raise ValueError(f"{name} must have shape ({n_rows}, columns); got {matrix.shape}.")
-        matrix = matrix.reshape(n_rows, -1)
-        matrix = matrix if counted is None else where_leading(counted, matrix, 0)
-        if not is_traced(matrix) and not np.isfinite(matrix.sum()):
-            row, column = np.argwhere(~np.isfinite(matrix))[0]
-            raise ValueError(
-                f"Row {row}, column {column} of {name} holds {matrix[row, column]}, but covariates "
-                "must be finite. Drop the row, or fill the value in."
-            )
-        return matrix
 
-    return Covariates(*map(check, _ARGUMENTS, given, strict=True))
+def as_design(
+    name: str, values: Any, n_rows: int, dtype: Any, counted: AnyArray = None
+) -> AnyArray:
+    """Return one design or offset as a finite matrix, or None if there is none."""
+    if values is None:
+        return None
+    matrix = as_floats(values, dtype)
+    if matrix.ndim not in (1, 2) or len(matrix) != n_rows or not matrix.size:
+        raise ValueError(f"{name} must have shape ({n_rows}, columns); got {matrix.shape}.")
+    matrix = matrix.reshape(n_rows, -1)
+    matrix = matrix if counted is None else where_leading(counted, matrix, 0)
+    if not is_traced(matrix) and not np.isfinite(matrix.sum()):
+        row, column = np.argwhere(~np.isfinite(matrix))[0]
+        raise ValueError(
+            f"Row {row}, column {column} of {name} holds {matrix[row, column]}, but covariates "
+            "must be finite. Drop the row, or fill the value in."
+        )
+    return matrix
 
 
 def orthonormal_basis(name: str, design: AnyArray, shares: AnyArray) -> AnyArray:
