@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.runtime.arrays import is_count
+from betajax.runtime.arrays import aligned_empty, is_count
 from betajax.runtime.tracing import AnyArray, PyTree, is_spread, is_traced, namespace
 
 MAX_COMPONENTS = 1_000
@@ -28,7 +28,12 @@ def as_floats(values: Any, dtype: Any = None, *, keep_spread: bool = False) -> A
         array = np.asarray(values.astype(float))  # A frame knows its own missing values.
     if array.dtype.kind == "c":
         raise ValueError("Complex data not supported.")
-    return array.astype(dtype or float_dtype(array.dtype), copy=False)
+    dtype = np.dtype(dtype or float_dtype(array.dtype))
+    if stays or array.dtype.kind not in "iu":
+        return array.astype(dtype, copy=False)
+    floats = aligned_empty(array.shape, dtype)  # Counts are then copied once, and not again by JAX.
+    floats[...] = array
+    return floats
 
 
 def float_dtype(dtype: np.dtype) -> np.dtype:
