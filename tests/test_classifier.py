@@ -199,3 +199,14 @@ def test_classes_of_unlike_sizes_share_their_programs(monkeypatch):
     for label, estimator in enumerate(model.estimators_):
         expected = [stats.beta.fit(column, floc=0, fscale=1)[:2] for column in X[y == label].T]
         np.testing.assert_allclose(estimator.shapes_[0], expected, rtol=1e-4)
+
+
+def test_predict_takes_the_first_of_the_likeliest_classes():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60, 2)) + np.repeat([[0, 0], [2, 0], [0, 2]], 20, axis=0)
+    # The last class repeats the rows of the second, so the two tie everywhere.
+    X, y = np.r_[x, x[20:40]], np.repeat(list("abcd"), 20)
+    model = bj.MixtureClassifier(GaussianMixture(random_state=0)).fit(X, y)
+    expected = model.classes_[model.predict_joint_log_proba(X).argmax(axis=1)]
+    assert set(expected) == set("abc")
+    np.testing.assert_array_equal(model.predict(X), expected)

@@ -167,30 +167,31 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         # Small classes are padded to one size, since each size would be compiled anew.
         cheap_rows = min(_CHEAP_VALUES // math.prod(table.shape[1:]), SINGLE_BLOCK)
         least_rows = max((len(rows) for rows in members if len(rows) <= cheap_rows), default=0)
+        # What a class's fit takes from the whole table, and holds only while it runs.
+        lent: dict[str, Any] = {"_least_rows": least_rows}
 
         def fit_class(label: Any, rows: np.ndarray, estimator: Any) -> Any:
             if label in sizes:
                 estimator.set_params(n_components=sizes[label])
             options = _check_method_params(table, params, rows)
             if isinstance(estimator, MixtureEstimator):
-                estimator._least_rows = least_rows
+                estimator.__dict__.update(lent)
             try:
                 return estimator.fit(_take_rows(X, rows), **options)
             except ValueError as error:
                 error.add_note(f"Raised while fitting class {label!r}, of {len(rows)} row(s).")
                 raise
             finally:
-                vars(estimator).pop("_least_rows", None)
+                for name in lent:
+                    vars(estimator).pop(name, None)
 
         classes = list(zip(self.classes_.tolist(), members, strict=True))
         _settle_for_all_rows(template, table, weights)
         if of_frames:
             # Its priors already keep a class from ruling a value out.
             with jax.enable_x64():
-                template._recording = template._record(table, weights)
+                lent["_recording"] = template._record(table, weights)
             self.estimators_ = [fit_class(*each, copy.copy(template)) for each in classes]
-            for estimator in self.estimators_:
-                del estimator._recording
             return
 
         X = self._keep_frame(X, table)
@@ -266,8 +267,11 @@ class MixtureClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Return the likeliest class of each row, (N,)."""
-        likeliest = self.predict_joint_log_proba(X).argmax(axis=1)
-        return self.classes_[likeliest]
+        joint = self.predict_joint_log_proba(X)
+        # `argmax` would copy the table and then visit each short row on its own.
+        is_best = joint == joint.max(axis=1, keepdims=True)
+        from_last = np.arange(len(self.classes_), 0, -1, dtype=np.int32)
+        return self.classes_[-(is_best * from_last).max(axis=1)]
 
 
 def _values(X: Any) -> Any:

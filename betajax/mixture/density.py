@@ -31,7 +31,8 @@ def score_rows(mixture: Mixture, batch: Batch, flags: DataFlags, *, answer: str)
             return log_joint.argmax(axis=0)
         if answer == "responsibilities":
             return jax.nn.softmax(log_joint, axis=0).T
-        return jax.nn.logsumexp(log_joint, axis=0) + offsets
+        # One component, as a classifier often has, needs no exponential and no logarithm.
+        return offsets + (log_joint[0] if len(log_joint) == 1 else jax.nn.logsumexp(log_joint, 0))
 
     scores = join_blocks(jax.lax.map(score, batch.split(encoder.padding)), batch.x.shape[0])
     return scores if batch.valid is None else where_leading(batch.valid, scores, jnp.nan)
