@@ -62,3 +62,13 @@ def test_every_public_frame_is_read_as_it_comes(data_dir):
     schemas = [Schema.of(table.x, None, most=1000) for table in found]
     assert sum(len(table.y) for table in found) == 17_431
     assert [schemas[frames.NAMES.index(name)].numeric.sum() for name in ("crx", "zoo")] == [6, 1]
+
+
+def test_a_row_of_totals_is_no_taxon(tmp_path):
+    path = tmp_path / "counts" / "Twins.csv"
+    path.parent.mkdir()
+    path.write_text(taxa := "Taxa,a,b\nx,1,0\ny,2,7\nz,3,4\n")
+    np.testing.assert_array_equal(frames.load_twins(tmp_path), [[1, 2, 3], [0, 7, 4]])
+    path.write_text(taxa + "Total,6,11\n")
+    with pytest.raises(ValueError, match="row of totals"):
+        frames.load_twins(tmp_path)

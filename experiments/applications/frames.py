@@ -94,7 +94,11 @@ def load_all(names: Iterable[str], data: Path | None = None) -> dict[str, Table]
 
 def load_twins(data: Path | None = None) -> np.ndarray:
     """Return the gut microbiome counts of the twin study, with a row for each sample."""
-    return read_table(report.data_path("counts/Twins.csv", data), "Taxa").x.to_numpy(float).T
+    path = report.data_path("counts/Twins.csv", data)
+    counts = read_table(path, "Taxa").x.to_numpy(float).T
+    if (counts.sum(axis=1) == 2 * counts.T).all(axis=1).any():
+        raise ValueError(f"{path} has a row of totals, which is no taxon. Remove it.")
+    return counts
 
 
 def read_table(

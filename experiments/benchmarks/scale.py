@@ -83,7 +83,6 @@ def sweep() -> None:
 
 def counts() -> None:
     """Print the Twins fit with ten keys beside R's, if R is there, and three sparse tables."""
-    path = report.data_path("counts/Twins.csv")
     x = frames.load_twins()
     models = [bj.DirichletMultinomialMixture(4, random_state=seed) for seed in SEEDS]
     ours = np.array([best_time(functools.partial(m.fit, x), repeats=1)[0] for m in models])
@@ -95,10 +94,11 @@ def counts() -> None:
     if shutil.which("Rscript"):
         code = (
             "suppressMessages(library(DirichletMultinomial)); set.seed(1); "
-            "x <- t(as.matrix(read.csv(commandArgs(TRUE)[1], row.names=1))); "
+            "x <- as.matrix(read.table(file('stdin'))); "
             "cat(system.time(dmn(x, 4))[['elapsed']])"
         )
-        theirs = float(subprocess.check_output(["Rscript", "-e", code, str(path)]))
+        rows = "\n".join(" ".join(f"{count:.0f}" for count in row) for row in x)
+        theirs = float(subprocess.check_output(["Rscript", "-e", code], input=rows, text=True))
         print(f"R's dmn: {theirs:.1f} s. Median and worst ratio: {median_and_worst(theirs / ours)}")
 
     model = models[0]
