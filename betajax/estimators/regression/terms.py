@@ -41,10 +41,11 @@ class Terms(NamedTuple):
     def matrix(self, columns: Columns, n_rows: int) -> np.ndarray:
         """Return the design, (N, p)."""
         rows: list[np.ndarray] = []
+        one = [[np.ones(())]]
         for factors in self.products:
             # The first factor's levels vary fastest.
-            coded: list[Any] = [_encode(factor, columns) for factor in factors][::-1]
-            rows += (functools.reduce(np.multiply, v or [1]) for v in itertools.product(*coded))
+            coded = [_encode(factor, columns) for factor in factors][::-1]
+            rows += (functools.reduce(np.multiply, v) for v in itertools.product(*coded or one))
         return np.array([np.broadcast_to(row, n_rows) for row in rows], float).T
 
 
