@@ -94,8 +94,9 @@ def log_rising(a: Array, n: Array) -> Array:
     return stirling - jnp.log1p(excess / product)
 
 
-def _zeta(k: int, cut: int = 1000) -> float:
+def _zeta(k: int) -> float:
     """Return Riemann's ζ(k). Importing SciPy's would slow the start of every program."""
+    cut = 1000
     tail = (cut / (k - 1) + 0.5 + k / (12 * cut)) / cut**k
     return math.fsum(n**-k for n in range(1, cut)) + tail
 

@@ -72,7 +72,7 @@ def as_design(
         raise ValueError(f"{name} must have shape ({n_rows}, columns); got {matrix.shape}.")
     matrix = matrix.reshape(n_rows, -1)
     matrix = matrix if counted is None else where_leading(counted, matrix, 0)
-    if not is_traced(matrix) and not np.isfinite(matrix.sum()):
+    if not is_traced(matrix) and not np.isfinite(matrix).all():
         row, column = np.argwhere(~np.isfinite(matrix))[0]
         raise ValueError(
             f"Row {row}, column {column} of {name} holds {matrix[row, column]}, but covariates "
