@@ -12,6 +12,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import betajax as bj
 from betajax.cells import plain_cells
+from betajax.cells.piles import has_edge_pile
 from betajax.fitting import solve
 from tests.helpers import KEY
 
@@ -183,6 +184,24 @@ def test_the_fit_and_its_errors_match_a_direct_maximisation(heaped):
     assert_allclose(bj.standard_errors(mixture, heaped).params.ravel(), errors, rtol=0.01)
     scores = bj.criteria(mixture, heaped)
     assert scores.bic - scores.aic == pytest.approx(4 * (np.log(3000) - 2))
+
+
+@pytest.mark.slow
+def test_a_traced_fit_reports_a_pile_that_it_cannot_model():
+    rng = np.random.default_rng(0)
+    plain, censored = rng.beta(5, 5, 3000), rng.beta(0.4, 8, 3000).round(2)
+    moved = rng.random(3000) < 0.2
+    piled = np.where(moved, 0, plain), np.where(moved, 1, rng.beta(2, 2, 3000).round(2))
+    traced = jax.jit(lambda x, weights: bj.fit(KEY, x, 1, sample_weight=weights).status)
+    statuses = [traced(x, np.ones(3000)) for x in (plain, censored, *piled)]
+    assert statuses == [bj.Status.CONVERGED] * 2 + [bj.Status.NEEDS_CELLS] * 2
+    assert traced(piled[0], 1.0 * ~moved) == bj.Status.CONVERGED
+
+
+@given(st.floats(0.3, 20), st.floats(0.3, 20), st.sampled_from([50, 100, 255, 10**9]))
+def test_one_rounded_beta_shows_no_pile_at_a_bound(a, b, n_steps):
+    x = (np.random.default_rng(0).beta(a, b, (5000, 1)) * n_steps).round() / n_steps
+    assert not has_edge_pile(x, np.ones(len(x)), bj.find_cells(x)).any()
 
 
 @pytest.mark.slow

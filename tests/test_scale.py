@@ -15,7 +15,7 @@ from betajax.data import chunks
 from betajax.fitting.settings import EM
 from betajax.fitting.survey import survey
 from betajax.runtime import compiled
-from tests import local_devices
+from tests import local_devices, sharded_fit
 from tests.helpers import KEY, ROUNDED, THREE, assert_recovers, beta_log_prob, draw
 
 X = draw(ROUNDED, 200_000).round(2)
@@ -73,11 +73,13 @@ def test_two_processes_with_two_devices_each_give_the_single_device_fit():
         for rank in "01"
     ]
     try:
-        expected = float(bj.fit(KEY, draw(THREE, 20_000), 3).log_likelihood)
+        fits = bj.fit(KEY, draw(THREE, 20_000), 3), bj.fit(KEY, sharded_fit.with_zeros(), 1)
+        assert fits[1].mixture.masses.sum() == pytest.approx(0.3, abs=0.01)
+        expected = [float(fit.log_likelihood) for fit in fits]
         for worker in workers:
-            output = worker.communicate(timeout=240)[0]
+            output = worker.communicate(timeout=600)[0]
             assert worker.returncode == 0
-            assert float(output.split()[-1]) == pytest.approx(expected, abs=2e-3)
+            assert list(map(float, output.split()[-2:])) == pytest.approx(expected, abs=2e-3)
     finally:
         for worker in workers:
             worker.kill()

@@ -14,7 +14,8 @@ from scipy.special import betainc, kl_div, logit, xlogy
 
 from betajax.cells import Cells
 from betajax.cells.detection import STEP_ROWS
-from betajax.cells.geometry import COARSE_STEP, at_edges, rounding_width
+from betajax.cells.geometry import COARSE_STEP, at_edges, edge_widths, rounding_width
+from betajax.runtime.tracing import AnyArray, namespace
 
 MAX_PILES = 32
 """A column keeps only so many of its piles, the clearest ones."""
@@ -27,6 +28,8 @@ _LEAST_EXCESS = 1.25
 """A pile holds at least this multiple of the rows that the Beta density gives its cell."""
 _LEAST_SHAPE = 0.15
 """A Beta with a smaller shape only imitates a point mass at that edge."""
+_MOST_POWER = 2.0
+"""A steeper rise from a bound may be the flank of another component."""
 _MARGIN = 2.0
 """The nats by which a pile must beat what BIC charges for it."""
 _GOOD_FIT = 8.0
@@ -101,6 +104,30 @@ def find_piles(
             piles[j, sizes[j]] = value, width
             sizes[j] += 1
     return piles[:, : next(n for n in _SIZES if n >= sizes.max())] if sizes.any() else None
+
+
+def has_edge_pile(x: AnyArray, weights: AnyArray, cells: Cells) -> AnyArray:
+    """Tell which columns of `x`, (N, d), plainly have a pile at a bound. It works under a trace.
+
+    Near a bound a Beta's distribution function is a power of the distance. So the counts of cells
+    that end at w, 3w and 9w have a steady ratio, and the outer two predict the first.
+    """
+    xp, widths = namespace(x, weights, cells), edge_widths(cells).T
+    distances, edges = xp.stack([x.T, 1 - x.T]), xp.stack(at_edges(x.T, cells))
+
+    def count(inside: AnyArray) -> AnyArray:
+        return xp.where(inside, weights[None, None], 0).sum(axis=-1)
+
+    gap, near, far = (count(~edges & (distances < m * widths[..., None])) for m in (1.9, 3, 9))
+    # Each count is moved by two standard errors, in the direction that predicts more.
+    far = xp.maximum(xp.sqrt(xp.maximum(far - near, 0)) - 1, 0) ** 2
+    gap, near = (xp.sqrt(gap) + 1) ** 2, (xp.sqrt(near) + 1) ** 2
+    expected = near / (xp.clip(far / near, 3**_LEAST_SHAPE, 3**_MOST_POWER) - 1)
+    # A cell that was widened towards distant values has empty space beside it, which says more.
+    widened = widths > 0.75 * cells.step[None]
+    expected = xp.where(widened, xp.minimum(expected, gap / (1.9**_LEAST_SHAPE - 1)), expected)
+    piled = xp.sqrt(count(edges)) > xp.sqrt(2 * expected) + 1
+    return piled.any(axis=0) & cells.varies & (cells.step <= COARSE_STEP)
 
 
 class PiledColumn:

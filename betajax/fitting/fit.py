@@ -99,7 +99,7 @@ def fit(
     point_masses : bool, default True
         Give a value that occurs far more often than any Beta explains a probability of its own, if
         that shortens the message length. One column with K above 1 gets none, unless `init` has
-        them. Traced or sharded data gets them only on the piles of `cells`. With `fixed`, or under
+        them. Traced data gets them only on the piles of `cells`. With `fixed`, or under
         a trace, a fit from `init` has the masses that `init` has.
     select_columns : bool or "auto", default False
         Let the columns that do not tell components apart share one distribution, and choose them

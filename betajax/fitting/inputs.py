@@ -1,6 +1,7 @@
 """The first stage of a fit: check the arguments, and learn how the data was recorded."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from betajax.cells.ranges import estimate_bounds
 from betajax.cells.tails import with_tails
 from betajax.data.arguments import as_floats, as_log_priors, as_number, check_count, check_size
 from betajax.data.batch import Batch, DataFlags
-from betajax.data.blocks import SparseRows
+from betajax.data.blocks import SparseRows, count_rows
 from betajax.data.devices import Placement
 from betajax.data.intervals import Intervals
 from betajax.data.validation import as_rows, check_rows
@@ -27,7 +28,7 @@ from betajax.fitting.options import FitOptions
 from betajax.fitting.stopping import StoppingRule
 from betajax.mixture import Mixture, assemble, cast
 from betajax.mixture.forms import reading
-from betajax.runtime.arrays import is_count
+from betajax.runtime.arrays import is_count, take
 from betajax.runtime.compiled import program
 from betajax.runtime.tracing import (
     AnyArray,
@@ -39,6 +40,8 @@ from betajax.runtime.tracing import (
     possibly,
     to_host,
 )
+
+_GATHERED_ROWS = 2**16
 
 
 class Inputs(NamedTuple):
@@ -61,6 +64,7 @@ class Inputs(NamedTuple):
     sure_piles: AnyArray = np.False_
     scouting: AnyArray = np.False_
     searched: AnyArray = np.False_  # `init` is the result of a search, so none is needed.
+    unscreened: AnyArray = np.False_  # Masses are wanted, but a trace hid the rows from the screen.
 
 
 def validate(
@@ -112,6 +116,10 @@ def validate(
     options = options.replace(select_columns=choosing, sure_piles=options.sure_piles or choosing)
     batch, unit, cells = read_training_rows(family, x, options, log_priors, eager, covariates)
     merged = batch.x.shape[0] < x.shape[0]
+    stated = options.cells is not None or options.fixed is not None or cells.piles is not None
+    unscreened = (
+        is_traced(batch.x, batch.weights, cells) and _wants_masses(family, options) and not stated
+    )
     if choosing:
         cells = cells._replace(freedom=np.zeros_like(cells.step))
     elif options.fixed is not None or not family.can_choose_columns():
@@ -149,6 +157,7 @@ def validate(
         sure_piles=np.bool_(options.sure_piles),
         scouting=np.bool_(options.scouting),
         searched=np.bool_(len(options.searched) > 0),
+        unscreened=np.bool_(unscreened),
     )
 
 
@@ -218,8 +227,8 @@ def read_training_rows(
         elif inherited is not None:
             cells = cells._replace(grid=inherited.grid, freedom=inherited.freedom)
             cells = coarsened(cells, inherited.coarsened)
-        elif steps is None and namespace(batch, cells) is np:
-            cells = encoder.with_fractions(batch.x, repeats, cells)
+        elif steps is None and not is_traced(batch, cells):
+            cells = encoder.with_fractions(*_in_view(batch.x, repeats), cells)
     batch = batch._replace(x=coarsen(batch.x, cells))
     if namespace(batch, cells) is np:
         # Cross-validation could not deal out the parts of a row that merged other weights.
@@ -263,13 +272,14 @@ def with_piles(
 ) -> Cells:
     """Return the cells with the piles that the fit should consider, for checked rows `x`."""
     init, piles = options.init, None
-    if not options.point_masses or options.clean or family.inflated() is None:
+    if not _wants_masses(family, options):
         pass
     elif init is not None and options.fixed is not None:
         piles = None if init.masses is None else as_floats(init.cells.piles, x.dtype)
     elif options.cells is not None:
         piles = cells.piles
-    elif namespace(x, repeats, cells) is np:
+    elif not is_traced(x, repeats, cells):
+        x, repeats = _in_view(x, repeats)
         # The screen passes over the columns that are left out.
         left_out = cells.constant + ~family.encoder.may_pile(x.shape[1])[:, None]
         # Beside so many columns, there are too few rows to tell a heap from a narrow component.
@@ -279,6 +289,18 @@ def with_piles(
         piles = inflate(family).encoder.possible_piles(cells._replace(piles=piles))
         piles = piles if possibly(np.any, piles) else None
     return cells._replace(piles=piles)
+
+
+def _wants_masses(family: Family, options: FitOptions) -> bool:
+    return options.point_masses and not options.clean and family.inflated() is not None
+
+
+def _in_view(x: AnyArray, repeats: AnyArray | None) -> tuple[AnyArray, AnyArray | None]:
+    """Return concrete rows on the host. Those that are spread over devices give a sample."""
+    if namespace(x, repeats) is np:
+        return x, repeats
+    stride = math.ceil(count_rows(x) / _GATHERED_ROWS)
+    return to_host(take((x, repeats), slice(None, None, stride)))
 
 
 def stated_cells(x: AnyArray, bounds: Any, resolution: Any) -> Cells:

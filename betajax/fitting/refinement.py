@@ -1,4 +1,4 @@
-"""A second fit for components that are too narrow for the approximation on a fine grid."""
+"""What a fit does when its cells fall short: an eager one starts again, a traced one says so."""
 
 import dataclasses
 
@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from betajax.cells import Encoding
+from betajax.cells import Cells, Encoding
+from betajax.cells.piles import has_edge_pile
 from betajax.families.protocols import Encoder
 from betajax.fitting.inputs import Inputs
 from betajax.fitting.result import FitResult, Status
 from betajax.mixture import Mixture
 from betajax.mixture.forms import public_form
 from betajax.runtime.compiled import program
-from betajax.runtime.tracing import AnyArray, namespace, to_host
+from betajax.runtime.tracing import AnyArray, certainly, namespace, to_host
 
 _TOLERATED_BIAS = 0.01
 
@@ -51,6 +52,24 @@ def mark_unrefined(inputs: Inputs, result: FitResult, mixture: Mixture) -> FitRe
 def _status(status: Array, encoder: Encoder, mixture: Mixture, row_weights: Array) -> Array:
     biased = _is_biased(encoder, mixture, row_weights) & (status == int(Status.CONVERGED))
     return jnp.where(biased, int(Status.NEEDS_CELLS), status)
+
+
+def mark_unscreened(inputs: Inputs, result: FitResult) -> FitResult:
+    """Say in the status of a traced fit if it has treated a plain pile as censored values."""
+    if not certainly(bool, inputs.unscreened):
+        return result
+    rows = jax.lax.stop_gradient((inputs.batch.x, inputs.batch.weights, inputs.encoding.cells))
+    return result._replace(status=_status_by_piles(result.status, inputs.family.encoder, *rows))
+
+
+@program
+def _status_by_piles(
+    status: Array, encoder: Encoder, x: Array, weights: Array, cells: Cells
+) -> Array:
+    piled = has_edge_pile(x, weights, cells) & encoder.may_pile(x.shape[1])
+    return jnp.where(
+        piled.any() & (status == int(Status.CONVERGED)), int(Status.NEEDS_CELLS), status
+    )
 
 
 def _is_biased(encoder: Encoder, mixture: Mixture, row_weights: AnyArray) -> AnyArray:

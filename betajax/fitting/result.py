@@ -39,7 +39,7 @@ class Status(enum.IntEnum):
     SEPARATED = 5
     """A regression's likelihood rises as some coefficients grow without bound."""
     NEEDS_CELLS = 6
-    """A traced fit met rounding that biases its shapes. Give it the `cells` of an eager fit."""
+    """A traced fit met rounding or a pile that biases it. Give it the `cells` of an eager fit."""
 
 
 class FitResult(NamedTuple):

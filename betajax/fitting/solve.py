@@ -25,7 +25,7 @@ from betajax.fitting.point_masses import (
     with_masses,
 )
 from betajax.fitting.problem import Problem, encode
-from betajax.fitting.refinement import mark_unrefined, refine
+from betajax.fitting.refinement import mark_unrefined, mark_unscreened, refine
 from betajax.fitting.result import FitResult, finalise, publish, trim
 from betajax.fitting.search.relabelling import contradicts_labels
 from betajax.fitting.search.stages import search
@@ -84,7 +84,7 @@ def solve_inputs(key: Array, inputs: Inputs, callback: Callback | None) -> FitRe
     solve_whole = _solve_by_member if one_by_one else _solve_whole
     result = attach_derivatives(solve_whole(key, jax.lax.stop_gradient(inputs)), inputs)
     shown = publish(result)
-    return mark_unrefined(inputs, shown, shown.mixture)
+    return mark_unscreened(inputs, mark_unrefined(inputs, shown, shown.mixture))
 
 
 def solve_as_given(key: Array, inputs: Inputs) -> FitResult:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from betajax.runtime.compiled import program
 
@@ -72,7 +73,13 @@ def jit_unless_on_host[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 
 def to_host[T](tree: T) -> T:
     """Turn every leaf into a NumPy array, unless one is traced."""
-    return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
+    return tree if is_traced(tree) else jax.tree.map(_fetch, tree)
+
+
+def _fetch(leaf: Any) -> np.ndarray:
+    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable and is_spread(leaf):
+        return multihost_utils.process_allgather(leaf, tiled=True)  # Other processes hold parts.
+    return np.asarray(leaf)
 
 
 def repeat[T](go_on: Callable[[T], AnyArray], step: Callable[[T], T], state: T) -> T:

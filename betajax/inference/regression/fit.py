@@ -22,7 +22,7 @@ from betajax.fitting.criteria import LAPLACE_PRIOR, Criteria
 from betajax.fitting.inputs import Inputs, validate
 from betajax.fitting.options import MAX_ITER, N_INIT, FitOptions
 from betajax.fitting.point_masses import score, unless_degenerate, with_masses
-from betajax.fitting.refinement import mark_unrefined, refine
+from betajax.fitting.refinement import mark_unrefined, mark_unscreened, refine
 from betajax.fitting.solve import solve_as_given
 from betajax.inference.regression import model
 from betajax.inference.regression.inputs import (
@@ -206,6 +206,7 @@ class Regressor:
     def solve(self, key: Array, n_components: int, n_slots: int) -> Solution:
         """Fit so many components, in `n_slots`, with the point masses that the message prefers."""
         solution = self._with_best_piles(key, n_components, n_slots)
+        solution = solution._replace(result=mark_unscreened(self.inputs, solution.result))
         # One column has its cells integrated from the start.
         if not self.inputs.encoding.flags.ties or self.inputs.batch.x.shape[1] == 1:
             return solution
