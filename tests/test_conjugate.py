@@ -244,3 +244,21 @@ def test_bad_values(call, message):
 def test_counts_are_given_one_way(options):
     with pytest.raises(TypeError, match="either counts"):
         conjugate.update(1, **options)
+
+
+@pytest.mark.parametrize(("x64", "tolerance"), [(False, 3e-3), (True, 1e-9)])
+def test_multinomial_probabilities_keep_their_digits_at_any_total(x64, tolerance):
+    rng = np.random.default_rng(0)
+    p, totals = rng.dirichlet([0.3, 1, 5], 40), 10 ** (np.arange(40) % 10)
+    counts = rng.multinomial(totals, p)
+
+    def exact(shares, row):
+        terms = (
+            n * mpmath.log(mpmath.mpf(share) / mpmath.fsum(shares)) - mpmath.loggamma(n + 1)
+            for share, n in zip(shares, row, strict=True)
+        )
+        return float(mpmath.loggamma(sum(row) + 1) + mpmath.fsum(terms))
+
+    with mpmath.workdps(40), jax.enable_x64(x64):
+        expected = list(map(exact, p.tolist(), counts.tolist(), strict=True))
+        assert_allclose(conjugate.multinomial_log_prob(p, counts), expected, atol=tolerance)

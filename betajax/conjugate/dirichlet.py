@@ -28,7 +28,7 @@ from betajax.runtime.compiled import program
 from betajax.runtime.tracing import AnyArray, PyTree
 from betajax.special.arguments import Numbers, common_dtype
 from betajax.special.elementwise import same_rank
-from betajax.special.gamma import lgamma, log_rising, log_ways
+from betajax.special.gamma import HALF_LOG_TWO_PI, log_ways, stirling_remainder
 from betajax.special.inverse import quantile
 from betajax.special.precision import Place, Precise, log_share, split
 
@@ -289,18 +289,27 @@ def _class_sum(terms: Array) -> Array:
     return jax.lax.optimization_barrier(terms).sum(axis=0)
 
 
-def _log_factorial(n: Array) -> Array:
-    return jnp.where(n <= 1, 0, lgamma(n + 1))
+def _stirling_excess(n: Array) -> Array:
+    """Return log n! − (n·log n − n), which is 0 at n = 0."""
+    safe = jnp.where(n == 0, 1, n)
+    return jnp.where(n == 0, 0, HALF_LOG_TWO_PI + jnp.log(safe) / 2 + stirling_remainder(safe))
 
 
 @program
 def _multinomial_log_prob(p: Precise, counts: Array) -> Array:
-    log_p = log_share(p.head, p.depth)
-    if p.rest is not None:
-        log_p += p.rest / jnp.where(p.head == 0, 1, p.head)
-    log_p, counts = _reverse_axes(log_p, counts)
-    # The factorials of the total and of a class that holds most of it cancel on paper.
-    dominant = 2 * counts > _class_sum(counts)[None]
-    most, others = _class_sum(jnp.where(dominant, counts, 0)), jnp.where(dominant, 0, counts)
-    terms = counts * jnp.where((counts == 0) & jnp.isinf(log_p), 0, log_p) - _log_factorial(others)
-    return (log_rising(most + 1, _class_sum(others)) + _class_sum(terms)).T
+    """Use Loader's saddle-point form, in which the terms of size N·log N cancel on paper."""
+    shares, log_p, counts = _reverse_axes(p.head, log_share(p.head, p.depth), counts)
+    total, seen = _class_sum(counts), counts != 0
+    expected = total[None] * shares
+    surplus = counts - expected
+    close = abs(surplus) < expected / 2
+    log_ratio = jnp.where(
+        close,
+        jnp.log1p(jnp.where(close, surplus, 0) / jnp.where(close, expected, 1)),
+        jnp.log(jnp.where(seen, counts, 1) / jnp.maximum(total, 1)[None])
+        - jnp.where(seen, log_p, 0),
+    )
+    losses = counts * log_ratio - surplus + _stirling_excess(counts)
+    # That form takes Σp for 1. This zero gives back the derivative of Σp.
+    slack = total * (shares - jax.lax.stop_gradient(shares)).sum(axis=0)
+    return (_stirling_excess(total) - _class_sum(losses) + slack).T
